@@ -1,0 +1,52 @@
+"""The graph transformations as users call them: load, run passes, save."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ort_ops.autodiff.gradients import gradients, or_zeros
+from ort_ops.errors import ModelError
+from ort_ops.graph import files, idioms
+from ort_ops.passes import lower as lowering
+from ort_ops.passes.normalise import normalise
+from ort_ops.passes.weights import trainable_initializers
+
+
+def grad(
+    model: files.ModelSource,
+    of: str | None = None,
+    wrt: str | Iterable[str] | None = None,
+    output_grad: bool = False,
+    suffix: str = "_grad",
+    *,
+    path: files.Destination | None = None,
+) -> Any:
+    """The model, with one more output `<name><suffix>` for each of `wrt`: the gradient of the sum of `of`.
+
+    `of` defaults to the first output, and `wrt` to the trainable initializers. With `output_grad`, the
+    gradient of `of` is a new input `<of><suffix>`. Returns a ModelProto, or writes the model to `path`.
+    """
+    program = normalise(files.load(model))
+    g = program.builder
+    target = program.find(next(iter(program.outputs), "") if of is None else of, "`of`")
+    if wrt is None:
+        sources = trainable_initializers(g)
+    else:
+        sources = [program.find(name, "`wrt`") for name in dict.fromkeys([wrt] if isinstance(wrt, str) else wrt)]
+    if not sources:
+        raise ModelError("There is nothing to differentiate by. Name inputs or initializers in `wrt`.")
+    names = [f"{value.name}{suffix}" for value in (*sources, *[target] * output_grad)]
+    for position, name in enumerate(names):
+        if name in g.named or (output_grad and position < len(sources) and name == names[-1]):
+            raise ModelError(f"The name {name!r} is already in use. Choose another `suffix` than {suffix!r}.")
+    seed = None
+    if output_grad:
+        given = g.add_input(names.pop(), target.like())
+        seed = idioms.require_shape(given, target, f"{given.name} needs the shape of {target.name}")
+    found = or_zeros(target, sources, gradients(target, sources, seed))
+    return files.deliver(program.export({**program.outputs, **dict(zip(names, found, strict=True))}), path)
+
+
+def lower(model: files.ModelSource, *, path: files.Destination | None = None) -> Any:
+    """The model in standard ONNX operators alone. Returns a ModelProto, or writes the model to `path`."""
+    loaded = files.load(model)
+    return files.deliver(lowering.lower(loaded) if lowering.uses_our_operators(loaded) else loaded, path)

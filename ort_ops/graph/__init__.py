@@ -1,0 +1,1 @@
+"""A typed builder for ONNX graphs, and the registries of operators and rules."""

@@ -1,0 +1,134 @@
+"""Dimensions that are known only at run time, and what can still be proved about them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+_LARGEST_FORMULA = 6  # longer formulas would make inference quadratic in the depth of a model
+_serial_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A run-time size. Equal symbols are equal sizes; different ones may or may not be."""
+
+    name: str
+    scale: int = field(default=1, compare=False)
+    factors: tuple[Symbol, ...] = field(default=(), compare=False)
+    broadcast_of: frozenset[Symbol] = field(default=frozenset(), compare=False)
+
+    def __repr__(self) -> str:
+        return "?" if "?" in self.name else self.name
+
+    @property
+    def is_derived(self) -> bool:
+        """Whether this may be a constant that inference could not work out, rather than an input's size."""
+        return "?" in self.name.replace("input?", "")
+
+
+Dim = int | Symbol
+Shape = tuple[Dim, ...]
+
+
+def fresh(origin: str = "") -> Symbol:
+    return Symbol(f"{origin}?{next(_serial_numbers)}")
+
+
+def unknown(rank: int) -> Shape:
+    return tuple(fresh() for _ in range(rank))
+
+
+def of_input(size: object) -> Dim:
+    """The dimension that a model's input states. Placeholders such as "?" promise no equality."""
+    if isinstance(size, int):
+        return size if size >= 0 else fresh("input")
+    if isinstance(size, str) and "?" not in size and any(map(str.isalpha, size)) and size.lower() != "none":
+        return Symbol(size)
+    return fresh("input")
+
+
+def _factorise(dims: Iterable[Dim]) -> tuple[int, list[Symbol]]:
+    scale, factors = 1, []
+    for dim in dims:
+        if isinstance(dim, Symbol):
+            scale *= dim.scale
+            factors.extend(dim.factors or [dim])
+        else:
+            scale *= dim
+    return scale, factors
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    scale, factors = _factorise(dims)
+    if not factors or scale == 0:
+        return scale
+    if scale == 1 and len(factors) == 1:
+        return factors[0]
+    if len(factors) > _LARGEST_FORMULA:
+        return fresh()
+    factors.sort(key=lambda factor: factor.name)
+    return Symbol(f"{scale}*" + "*".join(f"({factor.name})" for factor in factors), scale, tuple(factors))
+
+
+def quotient(above: Iterable[Dim], below: Iterable[Dim]) -> Dim | None:
+    """The ratio of two products, where it is provably whole."""
+    scale, factors = _factorise(above)
+    divisor, cancelled = _factorise(below)
+    if divisor <= 0 or scale % divisor:
+        return None
+    for factor in cancelled:
+        if factor not in factors:
+            return None
+        factors.remove(factor)
+    return product([scale // divisor, *factors])
+
+
+def differ(a: Dim, b: Dim) -> bool:
+    """Whether two dimensions are provably different."""
+    return isinstance(a, int) and isinstance(b, int) and a != b
+
+
+def shapes_differ(a: Shape | None, b: Shape | None) -> bool:
+    """Whether two shapes are provably different."""
+    return a is not None and b is not None and (len(a) != len(b) or any(map(differ, a, b)))
+
+
+def _broadcast_dim(a: Dim, b: Dim) -> Dim:
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    if differ(a, b):
+        raise ValueError(f"dimensions {a} and {b} do not broadcast")
+    if isinstance(a, int) or isinstance(b, int):
+        return a if isinstance(a, int) else b
+    # Remembering the operands lets a residual stream keep one symbol from layer to layer.
+    members = (a.broadcast_of or frozenset([a])) | (b.broadcast_of or frozenset([b]))
+    if len(members) > _LARGEST_FORMULA:
+        return fresh()
+    return Symbol(f"max({','.join(sorted(member.name for member in members))})", broadcast_of=members)
+
+
+def broadcast(*shapes: Shape | None) -> Shape | None:
+    """NumPy's broadcasting; raises ValueError where it provably fails."""
+    result: Shape = ()
+    for shape in shapes:
+        if shape is None:
+            return None
+        if shape != result:
+            pairs = itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1)
+            result = tuple(itertools.starmap(_broadcast_dim, pairs))[::-1]
+    return result
+
+
+def either(a: Shape | None, b: Shape | None) -> Shape | None:
+    """What holds for a tensor that has one of two shapes."""
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return tuple(first if first == second else fresh() for first, second in zip(a, b, strict=True))
+
+
+def show(shape: Sequence[Dim] | None) -> str:
+    return "[...]" if shape is None else f"[{', '.join(map(str, shape))}]"

@@ -1,0 +1,133 @@
+"""Small graph fragments that decompositions and gradient rules share. None needs a static shape."""
+
+from typing import Any
+
+import numpy as np
+
+from ort_ops.errors import GradientError
+from ort_ops.graph import contents, dtypes
+from ort_ops.graph.value import END, Value
+
+
+def shape_of(x: Value, start: int | None = None, end: int | None = None) -> Value:
+    return x.builder.Shape(x, start=start, end=end)
+
+
+def size_of(x: Value, axis: int) -> Value:
+    """The size of one axis, as a vector of one entry."""
+    return shape_of(x, axis, None if axis == -1 else axis + 1)
+
+
+def rank_of(x: Value) -> Value:
+    """The rank, as a vector of one entry."""
+    return shape_of(shape_of(x))
+
+
+def scalar(vector: Value) -> Value:
+    """The only entry of a tensor."""
+    return vector.reshape()
+
+
+def static_rank(x: Value) -> int:
+    """The rank, for the few rules that cannot do without it."""
+    if x.rank is None:
+        label = f"'{x.name}'" if x.name else "one of its inputs"
+        raise GradientError(f"the rank of {label} is unknown; declare the shapes of the model's inputs")
+    return x.rank
+
+
+def arange(count: Value) -> Value:
+    return count.builder.Range(0, scalar(count), 1)
+
+
+def repeated(number: int, count: Value) -> Value:
+    """An int64 vector that holds one number `count` times."""
+    return count.builder.ConstantOfShape(count, value=np.array([number], np.int64))
+
+
+def full(shape: Value, number: Any, like: Value) -> Value:
+    """A tensor of this shape and of the type of `like`."""
+    g = like.builder
+    if like.dtype is None or like.dtype == dtypes.DataType.BFLOAT16:  # ConstantOfShape lacks bfloat16
+        return g.ConstantOfShape(shape, value=np.array([number], np.float32)).astype(like)
+    return g.ConstantOfShape(shape, value=np.array([number], like.dtype.numpy()))
+
+
+def zeros_like(x: Value) -> Value:
+    return full(shape_of(x), 0, x)
+
+
+def ones_like(x: Value) -> Value:
+    return full(shape_of(x), 1, x)
+
+
+def reshape_like(x: Value, like: Value) -> Value:
+    return x.reshape(shape_of(like))
+
+
+def expand(x: Value, shape: Value) -> Value:
+    """Broadcast to a shape."""
+    if x.shape is not None and shape.known is not None and tuple(shape.known) == x.shape:
+        return x
+    return x.builder.Expand(x, shape)
+
+
+def product(vector: Value) -> Value:
+    """The product of an int64 vector, as a vector of one entry; 1 if it is empty."""
+    return vector.builder.ReduceProd(vector.builder.vector(1, vector), keepdims=1)
+
+
+def count(mask: Value) -> Value:
+    """How many entries are true, as an int64 scalar."""
+    return mask.astype(dtypes.INT64).sum()
+
+
+def widen(x: Any) -> Any:
+    """Half types as float32; anything else, None included, as it is."""
+    return x.astype(dtypes.FLOAT) if x is not None and x.dtype in dtypes.HALVES else x
+
+
+def masked(x: Value, keep: Value) -> Value:
+    """`x` where `keep`, else 0. Unlike a product, this clears infinities and NaN."""
+    return x.builder.Where(keep, x, 0)
+
+
+def require_shape(x: Value, like: Value, message: str) -> Value:
+    """`x`, unless its shape differs from that of `like`: the run then fails, in a node named `message`."""
+    if x.shape is not None and x.shape == like.shape:
+        return x
+    g, own, other = x.builder, shape_of(x), shape_of(like)
+    # Both joins have the same length whatever the ranks, and are equal only if the shapes are.
+    return require(x, ~g.vector(own, -1, other).equal(g.vector(other, -1, own)), message)
+
+
+def require(x: Value, wrong: Value, message: str) -> Value:
+    """`x`, unless an entry of `wrong` is true: the run then fails, in a node named `message`."""
+    faults = count(wrong)
+    if contents.integers(faults) == 0:
+        return x
+    zero = x.builder.op("Gather", [0], faults, name=message)
+    checked = x.builder.Reshape(x, shape_of(x) + zero, allowzero=1)
+    checked.shape = x.shape
+    return checked
+
+
+def positions(x: Value) -> Value:
+    """The flat position of each element, as int64 in the shape of `x`."""
+    return reshape_like(arange(x.builder.Size(x)), x)
+
+
+def pad(x: Value, before: Any, after: Any, axes: Any = None) -> Value:
+    """Add zeros before and after on these axes (default: all); a negative amount crops."""
+    g = x.builder
+    before, after = g.vector(before), g.vector(after)
+    amounts = contents.integers(g.vector(before, after))
+    if amounts is not None and not any(amounts):
+        return x
+    axes = arange(shape_of(before)) if axes is None else g.vector(axes)
+    # ONNX Runtime's Pad goes wrong when it crops more than there is, so growing comes first.
+    if amounts is None or max(amounts) > 0:
+        x = g.Pad(x, g.Max(g.vector(before, after), 0), None, axes)
+    if amounts is None or min(amounts) < 0:
+        x = g.Slice(x, g.Max(-before, 0), g.Where(after < 0, after, END), axes)
+    return x

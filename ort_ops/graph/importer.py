@@ -1,0 +1,142 @@
+"""Replays onnx_ir graphs into a builder, inlining functions and upgrading old operators."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from ort_ops.errors import ModelError
+from ort_ops.graph import control, dims, type_protos
+from ort_ops.graph.builder import Builder
+from ort_ops.graph.operator import DOMAINS
+from ort_ops.graph.registry import RULES
+from ort_ops.graph.upgrade import Call, upgrade
+from ort_ops.graph.value import Node, Value
+
+_DEEPEST_CALL = 64
+
+
+def declared(builder: Builder, source: ir.Value) -> Value:
+    """An unconnected value with the type and shape that the source states."""
+    proto = onnx.TypeProto()
+    if source.type is not None:
+        ir.serde.serialize_type_into(proto, source.type)
+        if source.shape is not None:
+            ir.serde.serialize_shape_into(proto, source.shape)
+    return type_protos.read(proto, Value(builder), dims.of_input)
+
+
+@dataclass
+class Importer:
+    builder: Builder
+    opset: int  # that the nodes were written for
+    functions: Mapping[ir.OperatorIdentifier, ir.Function] = field(default_factory=dict)
+    # Gives what stands for each output of a node just added; a way to lower operators.
+    rewrite: Callable[[Node], Sequence[Value]] = lambda node: node.outputs
+    values: ChainMap[ir.Value, Value | None] = field(default_factory=ChainMap)
+    call_attributes: Mapping[str, ir.Attr] = field(default_factory=dict)
+    callers: tuple[str, ...] = ()
+    # Initializers of subgraphs, which move to the main graph.
+    lifted: dict[ir.Value, Value] = field(default_factory=dict)
+    reserved_names: frozenset[str | None] = frozenset()
+
+    def read(self, source: ir.Value | None) -> Value | None:
+        if source is None or not source.name:
+            return None
+        if source not in self.values:
+            raise ModelError(f"The model is not valid: it reads '{source.name}', which nothing makes.")
+        return self.values[source]
+
+    def add(self, source: ir.Node) -> None:
+        """Add one node, and remember what stands for its outputs."""
+        inputs = [self.read(value) for value in source.inputs]
+        attributes = self._attributes(source)
+        domain = "" if source.domain == "ai.onnx" else source.domain
+        function = None if domain in DOMAINS else self.functions.get(source.op_identifier())
+        if function is None:
+            results = self._add_operator(source, domain, inputs, attributes)
+        else:
+            results = self.call(function, inputs, attributes, source.name or source.op_type)
+            if (domain, source.op_type) in RULES:
+                results = self.builder.alias(source.op_type, domain, inputs, attributes, source.name, results).outputs
+        for output, result in zip(source.outputs, results, strict=False):
+            if output.name:
+                self.values[output] = result
+                if result is not None and (result.dtype is None or result.shape is None):
+                    control.fill_gaps(result, declared(self.builder, output))
+
+    def call(
+        self, function: ir.Function, inputs: Sequence[Value | None], attributes: Mapping[str, ir.Attr], name: str
+    ) -> list[Any]:
+        """Add a function's nodes, and return its outputs."""
+        if len(self.callers) > _DEEPEST_CALL:
+            raise ModelError(f"The model is not valid: its function {function.name} calls itself.")
+        defaults = {key: attribute for key, attribute in function.attributes.items() if attribute.value is not None}
+        given = [*inputs, *[None] * (len(function.inputs) - len(inputs))]
+        inner = replace(
+            self,
+            opset=function.opset_imports.get("", self.opset),
+            values=ChainMap(dict(zip(function.inputs, given, strict=False))),
+            call_attributes={**defaults, **attributes},
+            callers=(*self.callers, name),
+        )
+        for domain, version in function.opset_imports.items():
+            self.builder.opsets.setdefault(domain, version)
+        for node in function:
+            inner.add(node)
+        return [inner.values.get(output) for output in function.outputs]
+
+    def _attributes(self, source: ir.Node) -> dict[str, Any]:
+        attributes: dict[str, Any] = {}
+        for name, attribute in source.attributes.items():
+            found = self.call_attributes.get(str(attribute.ref_attr_name)) if attribute.is_ref() else attribute
+            if found is not None:
+                attributes[name] = self._tracer(found.as_graph()) if found.type == ir.AttributeType.GRAPH else found
+        return attributes
+
+    def _add_operator(self, source: ir.Node, domain: str, inputs: list[Any], attributes: dict[str, Any]) -> list[Any]:
+        blank = frozenset(index for index, output in enumerate(source.outputs) if not output.name)
+        count = max((index + 1 for index in range(len(source.outputs)) if index not in blank), default=1)
+        call = Call(self.builder, source.op_type, inputs, attributes, count)
+        if not domain:
+            upgrade(call, self.opset)
+        name = "/".join((*self.callers, source.name or source.op_type)) if self.callers else source.name
+        if call.op_type in ("Split", *control.TRACED):
+            call.outputs, blank = len(source.outputs), frozenset()  # for these, the count carries meaning
+        node = self.builder.node(
+            call.op_type, call.inputs, call.attributes, call.outputs, domain=domain, name=name, strict=False
+        )
+        node.blank, node.metadata = blank, source.metadata_props
+        return call.finish(list(self.rewrite(node)))
+
+    def _tracer(self, graph: ir.Graph) -> control.Tracer:
+        def trace(*arguments: Value) -> list[Any]:
+            inner = replace(self, values=self.values.new_child())
+            if len(arguments) != len(graph.inputs):
+                raise ModelError(f"The model is not valid: its subgraph '{graph.name}' needs {len(arguments)} inputs.")
+            for formal, argument in zip(graph.inputs, arguments, strict=True):
+                hint = declared(self.builder, formal)
+                if argument.dtype is None:
+                    control.fill_gaps(argument, hint)
+                inner.values[formal] = argument
+            for source in graph.initializers.values():
+                inner.values[source] = self._lift(source)
+            for node in graph:
+                inner.add(node)
+            return [inner.read(output) for output in graph.outputs]
+
+        return trace
+
+    def _lift(self, source: ir.Value) -> Value:
+        if source not in self.lifted:
+            name = str(source.name)
+            while name in self.builder.named or name in self.reserved_names:
+                name += "_"
+            assert source.const_value is not None
+            self.lifted[source] = self.builder.add_initializer(name, source.const_value)
+        return self.lifted[source]

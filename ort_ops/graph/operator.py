@@ -1,0 +1,139 @@
+"""The specification of one of our operators, from which every back end and check works."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ort_ops.errors import InputError, nearest
+from ort_ops.graph import dims, dtypes
+from ort_ops.graph.dims import Shape
+from ort_ops.graph.value import Node, Value
+
+DOMAIN = "ai.ort_ops"
+INTERNAL_DOMAIN = "ai.ort_ops.internal"
+DOMAINS = (DOMAIN, INTERNAL_DOMAIN)
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. `types` holds "T" (the node's float type), "int64", or "any"."""
+
+    name: str
+    optional: bool = False
+    types: tuple[str, ...] = ("T",)
+
+
+@dataclass(frozen=True)
+class ValueCheck:
+    """A test of input values, inside the graph, for where a kernel cannot raise.
+
+    `message` is formatted with `index`, the first true position of the vector `bad`, and with `found`
+    and `other`: vectors that are read at that position.
+    """
+
+    message: str
+    bad: Value
+    found: Value
+    other: Value | None = None
+
+
+@dataclass(frozen=True)
+class Operator:
+    """Each function takes the inputs in order (None where omitted), then the attributes by name."""
+
+    name: str
+    domain: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    # Raises InputError for shapes or attributes that are wrong. Takes values or arrays.
+    check: Callable[..., object]
+    # The shape of each output, from values.
+    shapes: Callable[..., Sequence[Shape | None]]
+    # Each output, from float64 and int64 arrays.
+    reference: Callable[..., Sequence[np.ndarray]]
+    # Each output, from values, in standard operators. It may be of a wider float type.
+    decompose: Callable[..., Sequence[Value]]
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # with their defaults
+    value_checks: Callable[..., Sequence[ValueCheck]] = lambda *inputs, **attributes: ()
+
+    def arguments(self, node: Node) -> tuple[list[Value | None], dict[str, Any]]:
+        """The node's inputs and attributes, as the functions above take them."""
+        inputs = [node.optional(index) for index in range(len(self.inputs))]
+        return inputs, {name: node.attribute(name) for name in self.attributes}
+
+    def __call__(self, *inputs: Any, name: str | None = None, **attributes: Any) -> list[Value]:
+        """Add a node, and return all its outputs. Those that nothing reads are never computed."""
+        builder = next((value.builder for value in inputs if isinstance(value, Value)), None)
+        if builder is None:
+            raise InputError(f"{self.name} builds a graph node, so it needs a value from an ort_ops.Builder.")
+        return builder.node(self.name, inputs, attributes, domain=self.domain, name=name).outputs
+
+    def expand(self, node: Node) -> list[Value]:
+        """Add the node's decomposition to the graph."""
+        inputs, attributes = self.arguments(node)
+        results = self.decompose(*inputs, **attributes)
+        return [result.astype(node.input(0)) for result in results]
+
+    def infer(self, node: Node) -> None:
+        """Check the node as far as is known, and describe its outputs."""
+        with blame(self.name, node.name):
+            self._check_signature(node)
+            inputs, attributes = self.arguments(node)
+            self.check(*inputs, **attributes)
+            for output, shape in zip(node.outputs, self.shapes(*inputs, **attributes), strict=True):
+                output.dtype, output.shape = node.input(0).dtype, shape
+
+    def _check_signature(self, node: Node) -> None:
+        for kind, found, ports in (("inputs", node.inputs, self.inputs), ("outputs", node.outputs, self.outputs)):
+            if len(found) > len(ports):
+                raise InputError(f"has {len(found)} {kind}, but takes only {', '.join(port.name for port in ports)}.")
+        for name in node.attributes:
+            if name not in self.attributes:
+                raise InputError(f"has no attribute {name!r}. {nearest(name, self.attributes)}")
+            if type(node.attribute(name)) is not type(self.attributes[name]):
+                needed = type(self.attributes[name]).__name__
+                raise InputError(f"{name} is {node.attribute(name)!r}, but must be of type {needed}.")
+        for index, port in enumerate(self.inputs):
+            if node.optional(index) is None and not port.optional:
+                raise InputError(f"{port.name} is required, but missing.")
+        first, float_type = self.inputs[0].name, node.input(0).dtype
+        if float_type is not None and float_type not in dtypes.FLOATS:
+            raise InputError(
+                f"{first} has type {dtypes.show(float_type)}, but needs float32, float64, float16 or bfloat16. Cast it."
+            )
+        for port, value in zip(self.inputs, node.inputs, strict=False):
+            if value is None or value.dtype is None or "any" in port.types:
+                continue
+            allowed = [float_type if kind == "T" else dtypes.parse(kind) for kind in port.types]
+            if value.dtype not in allowed and None not in allowed:
+                names = [f"{first}'s type, {dtypes.show(float_type)}" if kind == "T" else kind for kind in port.types]
+                raise InputError(
+                    f"{port.name} has type {dtypes.show(value.dtype)}, but needs {', or '.join(names)}. Cast it."
+                )
+
+
+@contextmanager
+def blame(op_type: str, node_name: str | None) -> Iterator[None]:
+    """Name the node in any InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{op_type} '{node_name or ''}': {error}") from None
+
+
+def check_same_shape(name: str, tensor: Any, other_name: str, shape: Shape | None) -> None:
+    if tensor is not None and dims.shapes_differ(tensor.shape, shape):
+        raise InputError(
+            f"{name} has shape {dims.show(tensor.shape)}, but needs {other_name}'s shape, {dims.show(shape)}."
+        )
+
+
+def check_rank(name: str, tensor: Any, rank: int, or_more: bool = False, remedy: str = "") -> None:
+    if tensor is None or tensor.shape is None:
+        return
+    if len(tensor.shape) < rank or (len(tensor.shape) > rank and not or_more):
+        needed = f"{rank} or more" if or_more else rank
+        raise InputError(f"{name} has shape {dims.show(tensor.shape)}, but needs rank {needed}. {remedy}".strip())

@@ -1,0 +1,62 @@
+"""What ONNX's schemas say about operators, and attributes converted to fit them."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+_KINDS = ir.AttributeType
+
+
+@cache
+def find(op_type: str, domain: str, version: int | None) -> onnx.defs.OpSchema | None:
+    if version is None or not onnx.defs.has(op_type, version, domain):
+        return None
+    return onnx.defs.get_schema(op_type, version, domain)
+
+
+@cache
+def defaults(op_type: str, domain: str, version: int | None) -> dict[str, Any]:
+    schema = find(op_type, domain, version)
+    return {
+        name: ir.serde.deserialize_attribute(attribute.default_value).value
+        for name, attribute in (schema.attributes.items() if schema else ())
+        if attribute.default_value.type
+    }
+
+
+@cache
+def input_kinds(op_type: str, domain: str, version: int | None) -> tuple[str, ...]:
+    """The type parameter of each input; the last stands for any further ones."""
+    schema = find(op_type, domain, version)
+    return tuple(parameter.type_str for parameter in schema.inputs) if schema else ()
+
+
+def attribute(name: str, value: Any, schema: onnx.defs.OpSchema | None) -> ir.Attr:
+    if isinstance(value, ir.Attr):
+        return value if value.name == name else ir.Attr(name, value.type, value.value)
+    if isinstance(value, np.ndarray):
+        return ir.AttrTensor(name, ir.tensor(value))
+    if isinstance(value, np.generic):
+        value = value.item()
+    kind = _KINDS(int(schema.attributes[name].type)) if schema and name in schema.attributes else None
+    if kind == _KINDS.FLOAT or (kind is None and isinstance(value, float)):
+        with np.errstate(over="ignore"):
+            return ir.AttrFloat32(name, float(np.float32(value)))  # the value that a saved file will hold
+    if kind == _KINDS.FLOATS:
+        return ir.AttrFloat32s(name, [float(entry) for entry in value])
+    if kind == _KINDS.INTS:
+        return ir.AttrInt64s(name, [int(entry) for entry in value])
+    return ir.convenience.convert_attribute(name, int(value) if isinstance(value, bool) else value, kind)
+
+
+def constant_tensor(attributes: dict[str, ir.Attr]) -> ir.TensorProtocol:
+    """The value of a Constant node, whichever attribute holds it."""
+    ((name, given),) = attributes.items()
+    if name == "value":
+        return given.value
+    if name.startswith("value_string"):
+        return ir.StringTensor(np.char.encode(np.array(given.value, dtype=str), "utf-8"))
+    return ir.tensor(np.array(given.value, dtype=np.float32 if name.startswith("value_float") else np.int64))

@@ -1,0 +1,1 @@
+"""Back ends, native libraries and sessions."""

@@ -1,0 +1,124 @@
+"""Opens a model on a back end."""
+
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from ort_ops.errors import BackendError, InputError
+from ort_ops.graph import files
+from ort_ops.graph.registry import OPERATORS
+from ort_ops.passes import lower
+from ort_ops.runtime import backends, libraries, python_ops
+
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_OUR_MESSAGE = re.compile(rf"\b(?:{'|'.join(operator.name for operator in OPERATORS.values())}) '.*?': .*", re.DOTALL)
+
+
+def _raising_our_errors(run: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(run)
+    def guarded(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            result = run(*arguments, **keywords)
+        except Exception as error:
+            # A node downstream may have tripped over a failed Python operator's empty output.
+            if (caught := python_ops.take_error()) is not None:
+                raise caught from None
+            if found := _OUR_MESSAGE.search(str(error)):
+                raise InputError(found.group().strip()) from None
+            raise
+        if (caught := python_ops.take_error()) is not None:
+            raise caught
+        return result
+
+    return guarded
+
+
+class Session(ort.InferenceSession):
+    """An InferenceSession that raises our operators' complaints as `ort_ops.Error`."""
+
+    backend: str
+    _scratch: tempfile.TemporaryDirectory | None = None
+
+    run = _raising_our_errors(ort.InferenceSession.run)
+    run_with_ort_values = _raising_our_errors(ort.InferenceSession.run_with_ort_values)
+    run_with_iobinding = _raising_our_errors(ort.InferenceSession.run_with_iobinding)
+    run_with_ortvaluevector = _raising_our_errors(ort.InferenceSession.run_with_ortvaluevector)
+
+    def run_async(self, *arguments: Any, **keywords: Any) -> Any:
+        if self.backend == "python":
+            raise BackendError("run_async would lose a Python operator's errors. Use run, or another back end.")
+        return super().run_async(*arguments, **keywords)
+
+
+def session(model: files.ModelSource, backend: str = "auto", **keywords: Any) -> ort.InferenceSession:
+    """Open a model on "cuda", "cpu", "python" or "standard"; "auto" takes the fastest that works here.
+
+    Other keywords, such as `sess_options` and `providers`, go to ONNX Runtime.
+    """
+    return open_session(files.load(model), backend, **keywords)
+
+
+def open_session(
+    model: ir.Model, backend: str, sess_options: ort.SessionOptions | None = None, **keywords: Any
+) -> Session:
+    """`session`, for a model that is already loaded."""
+    options, providers = sess_options or ort.SessionOptions(), keywords.pop("providers", None)
+    wants_cuda = providers is None or any(backends.CUDA in (entry, entry[0]) for entry in providers)
+    if backend == "auto" and not wants_cuda:
+        backend = "cpu" if backends.problem("cpu") is None else "standard"
+    backend = backends.resolve(backend)
+    if backend == "cuda" and not wants_cuda:
+        raise BackendError(f"The cuda back end needs {backends.CUDA} among the providers. Add it, or choose 'cpu'.")
+    if lower.uses_our_operators(model):
+        model = _prepare(model, backend, options)
+    keywords.setdefault("enable_fallback", 0)
+    source, scratch = _stage(model, options)
+    with _refusals(backend):
+        opened = Session(source, options, providers or backends.default_providers(backend), **keywords)
+    if backend == "cuda" and backends.CUDA not in opened.get_providers():
+        raise BackendError("ONNX Runtime could not start its CUDA provider; its log says why. Run `ort-ops info`.")
+    opened.backend, opened._scratch = backend, scratch
+    return opened
+
+
+def _prepare(model: ir.Model, backend: str, options: ort.SessionOptions) -> ir.Model:
+    if backend == "standard":
+        return lower.lower(model)
+    if backend == "python":
+        if options.execution_mode != ort.ExecutionMode.ORT_SEQUENTIAL:
+            raise BackendError("The python back end needs ORT_SEQUENTIAL execution. Set it, or use another back end.")
+        libraries.register_file(options, python_ops.library_path())
+        return python_ops.lower(model)
+    libraries.register(options, backend)
+    return lower.with_functions(model)
+
+
+def _stage(model: ir.Model, options: ort.SessionOptions) -> tuple[bytes | str, tempfile.TemporaryDirectory | None]:
+    """The model as ONNX Runtime takes it, leaving external weights where they are if it can."""
+    external = files.external_tensors(model)
+    folders = {str(tensor.base_dir) for tensor in external}
+    if len(folders) <= 1 and files.weight_bytes(model) - sum(each.nbytes for each in external) <= files.LARGEST_PROTO:
+        for folder in folders:
+            options.add_session_config_entry(_DATA_FOLDER, folder)
+        return ir.serde.serialize_model(model).SerializeToString(), None
+    scratch = tempfile.TemporaryDirectory(prefix="ort-ops-", ignore_cleanup_errors=True)
+    path = Path(scratch.name, "model.onnx")
+    files.save(model, path)
+    return str(path), scratch
+
+
+@contextmanager
+def _refusals(backend: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        if found := _OUR_MESSAGE.search(str(error)):  # constant folding ran one of our kernels
+            raise InputError(found.group().strip()) from None
+        raise BackendError(f"ONNX Runtime refused the model on the {backend} back end: {error}") from error

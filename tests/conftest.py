@@ -1,0 +1,26 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # must be set before ONNX Runtime starts
+
+import pytest
+
+from ort_ops.runtime import backends
+
+
+def _working(name):
+    """The back end, or a skip that says why not. ORT_OPS_REQUIRE lists those that may not be skipped."""
+    if (problem := backends.problem(name)) is not None:
+        if name in os.environ.get("ORT_OPS_REQUIRE", "").split(","):
+            pytest.fail(problem)
+        pytest.skip(f"{name}: {problem}")
+    return name
+
+
+@pytest.fixture(params=backends.BACKENDS)
+def backend(request):
+    return _working(request.param)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device_backend(request):
+    return _working(request.param)
