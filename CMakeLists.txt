@@ -1,0 +1,19 @@
+# Builds the libraries in a project of their own (kernels/CMakeLists.txt), whose failure is recorded rather than
+# fatal: the package works without them.
+cmake_minimum_required(VERSION 3.21)
+project(ort_ops LANGUAGES NONE)
+
+option(ORT_OPS_CUDA "Build the CUDA library" ON)
+option(ORT_OPS_STRICT "Fail on a warning, or if a library cannot be built" OFF)
+set(ORT_OPS_NVCC "" CACHE FILEPATH "The only nvcc to try; by default the machine's, then PyPI's")
+set(ORT_OPS_CUDA_ARCHITECTURES "" CACHE STRING "GPU generations, such as 90 or 80;90; by default the common ones")
+
+set(staged "${CMAKE_BINARY_DIR}/lib")
+configure_file(cmake/settings.cmake.in settings.cmake @ONLY)
+add_custom_target(libraries ALL
+  COMMAND "${CMAKE_COMMAND}" "-DSETTINGS=${CMAKE_BINARY_DIR}/settings.cmake"
+          -P "${CMAKE_SOURCE_DIR}/cmake/build_libraries.cmake"
+  USES_TERMINAL VERBATIM)
+
+install(SCRIPT cmake/remove_stale.cmake)
+install(DIRECTORY "${staged}/" DESTINATION ort_ops/lib USE_SOURCE_PERMISSIONS)

@@ -1,0 +1,32 @@
+#include "common/cpu/isa.h"
+
+#include <cstdlib>
+#include <cstring>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace ort_ops::cpu {
+namespace {
+
+bool has_avx2() {
+#ifdef __x86_64__
+  unsigned eax, ebx, ecx, edx;
+  __builtin_cpu_init();
+  return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+#else
+  return false;
+#endif
+}
+
+bool baseline_requested() {
+  const char* choice = getenv("ORT_OPS_CPU_ISA");
+  return choice && strcmp(choice, "baseline") == 0;
+}
+
+}  // namespace
+
+const bool kUseAvx2 = has_avx2() && !baseline_requested();
+
+}  // namespace ort_ops::cpu

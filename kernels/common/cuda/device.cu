@@ -1,0 +1,42 @@
+#include "common/cuda/device.cuh"
+
+namespace ort_ops {
+
+Cuda::Cuda(const Node& node, OrtKernelContext* context) : Call(node, context) {
+  void* stream = nullptr;
+  check(api_, api_.KernelContext_GetGPUComputeStream(context_, &stream));
+  stream_ = static_cast<cudaStream_t>(stream);
+}
+
+void Cuda::check_cuda(cudaError_t error) {
+  if (error != cudaSuccess) throw std::runtime_error(std::string("CUDA failed: ") + cudaGetErrorString(error));
+}
+
+// Unlike a plain allocation, this one is tied to the stream: once freed, other streams cannot have it until our
+// kernels are done.
+void* Cuda::allocate(size_t bytes) {
+  const OrtMemoryInfo* device = nullptr;
+  check(api_, api_.AllocatorGetInfo(node_.allocator.get(), &device));
+  void* memory = nullptr;
+  check(api_, api_.KernelContext_GetScratchBuffer(context_, device, bytes, &memory));
+  return memory;
+}
+
+void Cuda::launch_erased(const void* kernel, int64_t blocks, int threads, void** arguments) {
+  if (blocks > INT32_MAX) fail("The tensors are too large for one CUDA launch.");
+  check_cuda(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), arguments, 0, stream_));
+}
+
+const int64_t* Cuda::read_back(const int64_t* data, int64_t count) {
+  cudaStreamCaptureStatus capture;
+  check_cuda(cudaStreamIsCapturing(stream_, &capture));
+  if (capture != cudaStreamCaptureStatusNone) {
+    fail("The output's size has to be read from the GPU, which a CUDA graph cannot do.");
+  }
+  read_back_.resize(count);
+  check_cuda(cudaMemcpyAsync(read_back_.data(), data, count * sizeof(int64_t), cudaMemcpyDeviceToHost, stream_));
+  check_cuda(cudaStreamSynchronize(stream_));
+  return read_back_.data();
+}
+
+}  // namespace ort_ops

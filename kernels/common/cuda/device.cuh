@@ -1,0 +1,52 @@
+// A call on CUDA: the node's stream, and memory that is ordered on it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "common/call.h"
+#include "common/integers.h"
+
+namespace ort_ops {
+
+class Cuda final : public Call {
+ public:
+  static constexpr const char* kProvider = "CUDAExecutionProvider";
+  static constexpr bool kIsHost = false;
+
+  Cuda(const Node& node, OrtKernelContext* context);
+
+  template <class... Parameters, class... Arguments>
+  void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, const Arguments&... arguments) {
+    launch_exactly<std::remove_const_t<Parameters>...>(reinterpret_cast<const void*>(kernel), blocks, threads,
+                                                       arguments...);
+  }
+
+  template <class T>
+  void fill_zeros(T* data, int64_t count) {
+    if (count > 0) check_cuda(cudaMemsetAsync(data, 0, count * sizeof(T), stream_));
+  }
+
+  template <class T>
+  void copy(const T* from, int64_t count, T* to) {
+    check_cuda(cudaMemcpyAsync(to, from, count * sizeof(T), cudaMemcpyDeviceToDevice, stream_));
+  }
+
+  // Waits for the stream, and so rules out CUDA graphs. The copy is valid until the next one.
+  const int64_t* read_back(const int64_t* data, int64_t count);
+
+ private:
+  static void check_cuda(cudaError_t error);
+  void* allocate(size_t bytes) override;
+  void launch_erased(const void* kernel, int64_t blocks, int threads, void** arguments);
+
+  template <class... Parameters>
+  void launch_exactly(const void* kernel, int64_t blocks, int threads, Parameters... parameters) {
+    void* addresses[] = {&parameters...};
+    launch_erased(kernel, blocks, threads, addresses);
+  }
+
+  cudaStream_t stream_ = nullptr;
+  std::vector<int64_t> read_back_;
+};
+
+}  // namespace ort_ops

@@ -1,0 +1,229 @@
+// Evaluates an operator's formula on packs. Every loop moves aligned packs of the flat tensors, whatever their shape,
+// and deals with the ends of rows in registers; so odd widths cost arithmetic rather than memory traffic.
+#pragma once
+
+#include "common/cuda/divisor.cuh"
+#include "common/cuda/pack.cuh"
+#include "common/operands.h"
+
+namespace ort_ops::cuda {
+
+constexpr int kThreads = 256;
+
+struct Extent {
+  int64_t size;
+  int64_t whole_end;  // packs that start before it can be moved with one instruction
+};
+
+// The packs that a thread works on at once.
+template <int kCount>
+struct Slots {
+  int64_t index[kCount];
+  bool active[kCount];
+  bool owned[kCount];  // false for a pack that another thread also reads, and writes the outputs of
+};
+
+template <class T, int kSize, int kCount>
+struct Batch {
+  Pack<T, kSize> packs[kCount];
+
+  __device__ auto get(int slot, int index) const { return widen(packs[slot].get(index)); }
+};
+
+struct BatchOfOnes {
+  __device__ float get(int, int) const { return 1; }
+};
+
+// A Broadcast, ready for the device.
+template <class T>
+struct Repeater {
+  static constexpr int kSize = kPackSize<T>;
+
+  const T* data;
+  Divisor<int64_t> post, n, pre;
+  int64_t small_size;
+  bool has_outer, is_dense;
+
+  explicit Repeater(const Broadcast<T>& operand)
+      : data(operand.data),
+        post(operand.layout.post),
+        n(operand.layout.n),
+        pre(operand.layout.pre),
+        small_size(operand.layout.small_size()),
+        has_outer(operand.layout.outer > 1),
+        is_dense(small_size == operand.layout.large_size() && is_aligned(data)) {}
+
+  __device__ Pack<T> load(int64_t index) const {
+    const int64_t post_left = post.value() - post.split(index);
+    int64_t source = index, n_left = n.value() - index, pre_left = pre.value();
+    if (pre.value() > 1) {
+      source = n.split(index);
+      n_left = n.value() - source;
+      if (has_outer) {
+        pre_left -= pre.split(index);
+        source += index * n.value();
+      }
+    }
+    if (post_left >= kSize) return Pack<T>::splat(data[source]);
+    if (post.value() == 1 && n_left >= kSize && is_aligned(data + source)) return Pack<T>::load(data + source);
+    if (n_left >= kSize) return walk_row(data + source, post_left);
+    return walk(source, post_left, n_left, pre_left);
+  }
+
+ private:
+  // Counts beyond a pack's length make no difference, so 32 bits do.
+  __device__ static int capped(int64_t count) { return lesser(count, kSize); }
+
+  __device__ Pack<T> walk_row(const T* source, int post_left) const {
+    Pack<T> pack{};
+    const int period = capped(post.value());
+    int step = 0;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      pack.set(i, source[step]);
+      if (i + 1 == post_left) post_left += period, ++step;
+    }
+    return pack;
+  }
+
+  __device__ Pack<T> walk(int64_t source, int post_left, int n_left, int64_t pre_left_in_full) const {
+    Pack<T> pack{};
+    int pre_left = capped(pre_left_in_full);
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      pack.set(i, data[lesser(source, small_size - 1)]);
+      if (--post_left > 0) continue;
+      post_left = capped(post.value());
+      ++source;
+      if (--n_left > 0) continue;
+      n_left = capped(n.value());
+      if (--pre_left > 0) {
+        source -= n.value();
+      } else {
+        pre_left = capped(pre.value());
+      }
+    }
+    return pack;
+  }
+};
+
+template <class Operand>
+Operand for_device(const Operand& operand) {
+  return operand;
+}
+
+template <class T>
+Repeater<T> for_device(const Broadcast<T>& operand) {
+  return Repeater<T>(operand);
+}
+
+template <class Operand>
+using OnDevice = decltype(for_device(std::declval<Operand>()));
+
+template <class Operand>
+bool is_aligned_operand(const Operand& operand) {
+  if constexpr (std::is_same_v<Operand, Ones> || !std::is_same_v<Operand, OnDevice<Operand>>) {
+    return true;
+  } else {
+    return is_aligned(operand.data);
+  }
+}
+
+template <class T, int kOutputs, class... Operands>
+Extent extent_of(int64_t size, const Outputs<T, kOutputs>& outputs, const Operands&... operands) {
+  bool aligned = (is_aligned_operand(operands) && ...);
+  for (const T* output : outputs.data) aligned = aligned && is_aligned(output);
+  return {size, aligned ? size - kPackSize<T> + 1 : 0};
+}
+
+// `whole` says that every active slot is before the extent's whole_end.
+template <int kSize, int kCount, class T>
+__device__ __forceinline__ auto load(Dense<T> operand, const Slots<kCount>& slots, int64_t size, bool whole) {
+  Batch<T, kSize, kCount> batch{};
+  if (whole) {
+#pragma unroll
+    for (int slot = 0; slot < kCount; ++slot) {
+      if (slots.active[slot]) batch.packs[slot] = Pack<T, kSize>::load(operand.data + slots.index[slot]);
+    }
+  } else {
+#pragma unroll
+    for (int slot = 0; slot < kCount; ++slot) {
+      const int64_t index = slots.index[slot];
+      batch.packs[slot] = Pack<T, kSize>::load_some(operand.data + index, slots.active[slot] ? size - index : 0);
+    }
+  }
+  return batch;
+}
+
+template <int kSize, int kCount, class T>
+__device__ __forceinline__ auto load(DenseOrOnes<T> operand, const Slots<kCount>& slots, int64_t size, bool whole) {
+  if (operand.data) return load<kSize>(Dense<T>{operand.data}, slots, size, whole);
+  Batch<T, kSize, kCount> batch;
+#pragma unroll
+  for (int slot = 0; slot < kCount; ++slot) batch.packs[slot] = Pack<T>::splat(narrow<T>(1));
+  return batch;
+}
+
+template <int kSize, int kCount, class T>
+__device__ __forceinline__ auto load(const Repeater<T>& operand, const Slots<kCount>& slots, int64_t size, bool whole) {
+  if (operand.is_dense && whole) return load<kSize>(Dense<T>{operand.data}, slots, size, true);
+  Batch<T, kSize, kCount> batch{};
+#pragma unroll
+  for (int slot = 0; slot < kCount; ++slot) {
+    if (slots.active[slot]) batch.packs[slot] = operand.load(slots.index[slot]);
+  }
+  return batch;
+}
+
+template <int kSize, int kCount>
+__device__ __forceinline__ BatchOfOnes load(Ones, const Slots<kCount>&, int64_t, bool) {
+  return {};
+}
+
+template <class T, class Math, int kOutputs>
+struct Formula {
+  using A = Wide<T>;
+  static constexpr int kSize = kPackSize<T>;
+
+  Math math;
+  Outputs<T, kOutputs> outputs;
+  Extent extent;
+
+  // Writes the outputs, and calls `use_terms(slot, terms)` for each active slot if the formula has terms.
+  template <int kCount, class UseTerms, class... Operands>
+  __device__ __forceinline__ void evaluate(const Slots<kCount>& slots, UseTerms use_terms,
+                                           const Operands&... operands) const {
+    bool whole = true;
+#pragma unroll
+    for (int slot = 0; slot < kCount; ++slot) whole &= !slots.active[slot] || slots.index[slot] < extent.whole_end;
+    compute(slots, whole, use_terms, load<kSize>(operands, slots, extent.size, whole)...);
+  }
+
+ private:
+  template <int kCount, class UseTerms, class... Batches>
+  __device__ __forceinline__ void compute(const Slots<kCount>& slots, bool whole, UseTerms use_terms,
+                                          const Batches&... batches) const {
+    constexpr int kResults = sizeof(math(static_cast<A>(batches.get(0, 0))...)) / sizeof(A);
+#pragma unroll
+    for (int slot = 0; slot < kCount; ++slot) {
+      if (!slots.active[slot]) continue;
+      A values[kResults][kSize];
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        const auto results = math(static_cast<A>(batches.get(slot, i))...);
+#pragma unroll
+        for (int k = 0; k < kResults; ++k) values[k][i] = results.values[k];
+      }
+#pragma unroll
+      for (int k = 0; k < kOutputs; ++k) {
+        if (!outputs.data[k] || !slots.owned[slot]) continue;
+        const int64_t index = slots.index[slot];
+        const Pack<T> pack = Pack<T>::rounded(values[k]);
+        whole ? pack.store(outputs.data[k] + index) : pack.store_some(outputs.data[k] + index, extent.size - index);
+      }
+      if constexpr (kResults > kOutputs) use_terms(slot, values[kOutputs]);
+    }
+  }
+};
+
+}  // namespace ort_ops::cuda

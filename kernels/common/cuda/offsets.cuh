@@ -1,0 +1,39 @@
+// Searches in offsets that nobody has checked. Whatever those hold, the result is a sequence within the range given.
+#pragma once
+
+#include "common/cuda/fold.cuh"
+#include "common/segments.h"
+
+namespace ort_ops::cuda {
+
+__device__ __forceinline__ bool has_valid_ends(const Segments& segments) {
+  return (segments.offsets[0] == 0) & (segments.offsets[segments.count] == segments.rows);
+}
+
+// The last sequence in [0, count) that starts at or before `row`. A whole warp searches, 32 places at a time.
+__device__ __forceinline__ int64_t find_sequence_as_warp(const Segments& segments, int64_t row) {
+  int64_t first = 0, count = segments.count;
+  while (count > 1) {
+    const int64_t step = (count + kWarpSize - 1) >> kWarpSizeLog2, probe = threadIdx.x % kWarpSize * step;
+    const bool starts_before = probe < count && segments.offsets[first + probe] <= row;
+    const int64_t skipped = (__popc(__ballot_sync(kAllLanes, starts_before) | 1) - 1) * step;
+    first += skipped;
+    count = lesser(step, count - skipped);
+  }
+  return first;
+}
+
+// The same in [first, last], by one thread.
+__device__ __forceinline__ int64_t find_sequence(const int64_t* offsets, int64_t first, int64_t last, int64_t row) {
+  while (first < last) {
+    const int64_t middle = (first + last + 1) >> 1;
+    if (offsets[middle] <= row) {
+      first = middle;
+    } else {
+      last = middle - 1;
+    }
+  }
+  return first;
+}
+
+}  // namespace ort_ops::cuda

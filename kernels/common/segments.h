@@ -1,0 +1,23 @@
+// Rows cut into sequences by offsets. Each device has the two loops over them, which are each other's gradient:
+//
+//   expand_segments(call, segments, x, out)   repeats row i of x over sequence i
+//   sum_segments(call, segments, rows, out)   sums sequence i into row i of out
+//
+// The CPU's need offsets that passed check_offsets. CUDA's take any, stay in bounds and write NaN for bad ones.
+#pragma once
+
+#include "common/tensor.h"
+
+namespace ort_ops {
+
+struct Segments {
+  const int64_t* offsets;  // count + 1 entries, on the device
+  int64_t count, rows, width;
+};
+
+// Fails on the first bad one of `count` + 1 offsets in host memory.
+void check_offsets(const int64_t* offsets, int64_t count, int64_t rows);
+
+constexpr const char* kLengthsAdvice = "Are these lengths? Use ort_ops.offsets(lengths).";
+
+}  // namespace ort_ops

@@ -1,0 +1,509 @@
+"""The native kernels on shapes chosen to reach every path in them, against NumPy in float64.
+
+Tensors are bound by address, which allows misaligned ones, and outputs are poisoned and fenced.
+"""
+
+import functools
+import itertools
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnxruntime as ort
+import pytest
+from onnx import helper
+
+import ort_ops
+
+FLOATS = [np.dtype(t) for t in (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)]
+PUBLIC = {"SmoothL1Loss", "ModifiedHuberLoss", "ElementwiseMul", "SequenceExpand"}
+HOST_INPUTS = {("SumToShape", 1), ("IndexAdd", 2)}
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+POISON, FENCE = 0x7B, 64
+
+
+def onnx_type(dtype):
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def new_session(device, nodes, inputs, outputs, threads=2, **provider_options):
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [helper.make_tensor_value_info(name, onnx_type(dtype), None) for name, dtype in inputs.items()],
+        [helper.make_empty_tensor_value_info(name) for name in outputs],
+    )
+    opsets = [helper.make_opsetid(*opset) for opset in [("", 18), ("ai.ort_ops", 1), ("ai.ort_ops.internal", 1)]]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.register_custom_ops_library(str(ort_ops.library_path(device)))
+    providers = [(PROVIDERS[device], provider_options)]
+    return ort.InferenceSession(model.SerializeToString(), options, providers=providers, enable_fallback=False)
+
+
+@functools.cache
+def node_session(device, op, input_types, wanted, attributes=(), threads=2, **provider_options):
+    inputs = [f"in{i}" if dtype else "" for i, dtype in enumerate(input_types)]
+    outputs = [f"out{i}" if is_wanted else "" for i, is_wanted in enumerate(wanted)]
+    domain = "ai.ort_ops" if op in PUBLIC else "ai.ort_ops.internal"
+    node = helper.make_node(op, inputs, outputs, name="node", domain=domain, **dict(attributes))
+    types = {name: dtype for name, dtype in zip(inputs, input_types, strict=True) if name}
+    return new_session(device, [node], types, filter(None, outputs), threads, **provider_options)
+
+
+@pytest.fixture
+def device(device_backend):
+    return device_backend
+
+
+@pytest.fixture(params=FLOATS, ids=str)
+def dtype(request):
+    return request.param
+
+
+class Buffer:
+    """An array on a device, `shift` elements past an aligned address, with `fence` poisoned bytes on each side."""
+
+    def __init__(self, device, array, shift=0, fence=0):
+        self.start, self.like = fence + shift * array.itemsize, array
+        raw = np.full(max(self.start + array.nbytes + fence, 1), POISON, np.uint8)
+        raw[self.start : self.start + array.nbytes] = array.reshape(-1).view(np.uint8)
+        self.value = ort.OrtValue.ortvalue_from_numpy(raw, device, 0)
+        self.binding = (device, 0, onnx_type(array.dtype), array.shape, self.value.data_ptr() + self.start)
+
+    def read(self):
+        raw, end = self.value.numpy(), self.start + self.like.nbytes
+        assert (raw[: self.start] == POISON).all() and (raw[end:] == POISON).all(), "wrote outside the tensor"
+        return raw[self.start : end].copy().view(self.like.dtype).reshape(self.like.shape)
+
+
+def bind(device, op, inputs, shapes, shift=0, threads=2, provider_options=None, **attributes):
+    """A session, its binding, and the buffers. None stands for an omitted input or output."""
+    types = tuple(None if array is None else array.dtype.name for array in inputs)
+    wanted = tuple(shape is not None for shape in shapes)
+    session = node_session(device, op, types, wanted, tuple(attributes.items()), threads, **(provider_options or {}))
+    binding, buffers = session.io_binding(), {}
+    for i, array in enumerate(inputs):
+        if array is not None:
+            buffers[f"in{i}"] = Buffer("cpu" if (op, i) in HOST_INPUTS else device, array, shift)
+            binding.bind_input(f"in{i}", *buffers[f"in{i}"].binding)
+    for i, shape in enumerate(shapes):
+        if shape is not None:
+            poison = np.full(int(np.prod(shape)) * inputs[0].itemsize, POISON, np.uint8).view(inputs[0].dtype)
+            buffers[f"out{i}"] = Buffer(device, poison.reshape(shape), shift, FENCE)
+            binding.bind_output(f"out{i}", *buffers[f"out{i}"].binding)
+    binding.synchronize_inputs()
+    return session, binding, buffers
+
+
+def run(device, op, inputs, shapes, **options):
+    session, binding, buffers = bind(device, op, inputs, shapes, **options)
+    session.run_with_iobinding(binding)
+    return [None if shape is None else buffers[f"out{i}"].read() for i, shape in enumerate(shapes)]
+
+
+def check(device, op, inputs, expected, wanted=None, **options):
+    """`expected` has, for each output, its value and the size of the terms that it was computed from."""
+    wanted = wanted or [True] * len(expected)
+    shapes = [value.shape if is_wanted else None for (value, _), is_wanted in zip(expected, wanted, strict=True)]
+    limits = ml_dtypes.finfo(inputs[0].dtype)
+    working_error = 1e-14 if limits.bits == 64 else 2e-6
+    results = run(device, op, inputs, shapes, **options)
+    for i, (result, (value, magnitude)) in enumerate(zip(results, expected, strict=True)):
+        if result is not None:
+            allowed = float(limits.eps) / 2 * abs(value) + working_error * magnitude + float(limits.smallest_subnormal)
+            wrong = ~(abs(wide(result) - value) <= allowed)
+            assert not wrong.any(), f"output {i} of {op}, {options}, is wrong at {np.argwhere(wrong)[:5].tolist()}"
+
+
+def subsets(count):
+    return [wanted for wanted in itertools.product([True, False], repeat=count) if any(wanted)]
+
+
+def wide(array):
+    return np.asarray(array, np.float64)
+
+
+def randoms(dtype, *shapes):
+    generator = np.random.default_rng(0)
+    return [np.asarray(generator.random(shape) * 4 - 2).astype(dtype) for shape in shapes]
+
+
+def summed(terms, shape):
+    """The terms summed down to a shape of their rank, and likewise their magnitudes."""
+    axes = tuple(axis for axis, size in enumerate(shape) if size == 1)
+    return [np.asarray(values.sum(axes, keepdims=True)) for values in (terms, abs(terms))]
+
+
+def added_by_row(terms, rows, count):
+    flat = terms.reshape(len(terms), int(np.prod(terms.shape[1:])))
+    places = (rows[:, None] * flat.shape[1] + np.arange(flat.shape[1])).ravel()
+    shape = (count, *terms.shape[1:])
+    return [np.bincount(places, values.ravel(), np.prod(shape)).reshape(shape) for values in (flat, abs(flat))]
+
+
+def offsets_of(lengths):
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+
+
+ROWS = [(0, 3), (3, 0), (1, 1), (9001, 1), (5003, 2), (5003, 3), (5003, 4), (1500, 7), (999, 12), (301, 33), (130, 64)]
+ROWS += [(77, 127), (77, 130), (41, 255), (33, 513), (19, 1024), (7, 4099), (3, 40001), (1, 300007), (5, 3, 7, 11)]
+
+
+@pytest.mark.parametrize("shape", ROWS, ids=str)
+def test_smooth_l1_loss(device, dtype, shape):
+    x, y, inside, outside, d_out = randoms(dtype, shape, shape, shape, shape, (shape[0], 1))
+    x, y = x / dtype.type(4), y / dtype.type(4)  # keeps the longest row's sum within float16
+    for shift, weights in [(0, [None, None]), (0, [inside, outside]), (1, [inside, None]), (0, [None, outside])]:
+        w_in, w_out = (1.0 if weight is None else wide(weight) for weight in weights)
+        diff = w_in * (wide(x) - wide(y))
+        terms = w_out * np.where(abs(diff) < 1 / 2.25, 0.5 * (1.5 * diff) ** 2, abs(diff) - 0.5 / 2.25)
+        out = [values.reshape(-1, 1) for values in summed(terms, (0,) + (1,) * (len(shape) - 1))]
+        dx = wide(d_out).reshape(-1, *[1] * (len(shape) - 1)) * w_out * w_in * np.clip(2.25 * diff, -1, 1)
+        for wanted in subsets(2):
+            options = dict(wanted=wanted, shift=shift, sigma=1.5)
+            if wanted[0]:
+                check(device, "SmoothL1Loss", [x, y, *weights], [out, (diff, abs(diff))], **options)
+            check(device, "SmoothL1LossGrad", [d_out, x, y, *weights], [(dx, abs(dx)), (-dx, abs(dx))], **options)
+
+
+def test_infinite_sigma_is_plain_l1(device, dtype):
+    x = np.array([[-2], [0], [0.5], [np.nan], [np.inf]], dtype)
+    (out,) = run(device, "SmoothL1Loss", [x, np.zeros_like(x)], [x.shape], sigma=np.inf)
+    (dx,) = run(device, "SmoothL1LossGrad", [np.ones_like(x), x, np.zeros_like(x)], [x.shape], sigma=np.inf)
+    np.testing.assert_array_equal(wide(out), abs(wide(x)))
+    np.testing.assert_array_equal(wide(dx), np.sign(wide(x)))
+
+
+@pytest.mark.parametrize("shape", [(0, 1), (), (7, 1), (4096, 1), (70001, 1)], ids=str)
+@pytest.mark.parametrize("shift", [0, 1])
+def test_modified_huber_loss(device, dtype, shape, shift):
+    x, coin, d_out = randoms(dtype, shape, shape, shape)
+    sign = np.where(wide(coin) > 0, 1.0, -1.0)
+    v = wide(x) * sign
+    out = np.where(v < -1, -4 * v, np.maximum(1 - v, 0) ** 2)
+    dx = wide(d_out) * sign * -2 * np.clip(1 - v, 0, 2)
+    for y in (np.asarray(sign > 0, dtype), np.asarray(sign > 0, np.int64)):
+        for wanted in [(True, True), (True, False)]:
+            check(device, "ModifiedHuberLoss", [x, y], [(out, out), (v, 0)], wanted, shift=shift)
+        check(device, "ModifiedHuberLossGrad", [d_out, x, y], [(dx, abs(dx))], shift=shift)
+
+
+PRE_N_POST = [
+    (1, 1, 1),
+    (3, 5, 7),
+    (1, 9001, 3),
+    (1, 37, 1031),
+    (1, 1, 70001),
+    (2, 9000, 1),
+    (4, 9001, 1),
+    (3, 1500, 4),
+]
+PRE_N_POST += [(5, 401, 13), (2, 3, 9001), (2, 2, 70001), (9, 7, 300), (16, 3, 1024), (33, 2, 2051), (200, 384, 1)]
+PRE_N_POST += [(1100, 131, 1), (300, 1025, 1), (40001, 3, 1), (20000, 4, 2), (3001, 5, 9), (70, 33, 49), (2, 300001, 1)]
+BROADCASTS = [(shape, (1, shape[1], 1)) for shape in PRE_N_POST] + [
+    ((2001, 4, 3), (2001, 1, 3)),
+    ((37, 50, 64), (37, 1, 64)),
+    ((5, 701, 33), (5, 1, 33)),
+    ((3, 2, 2049), (3, 1, 2049)),
+    ((7, 9, 11, 13), (7, 1, 11, 1)),
+    ((3, 4, 5, 1025), (3, 1, 5, 1)),
+    ((7, 9, 11, 13), (1, 9, 1, 13)),
+    ((2, 3, 2, 3, 2, 3, 2, 3, 2, 3), (1, 3, 1, 3, 1, 3, 1, 3, 1, 3)),
+    ((301, 67), (301, 67)),
+    ((0, 5, 3), (1, 5, 1)),
+    ((4, 0, 3), (1, 0, 1)),
+    ((), ()),
+]
+BOTH_SIDES = [((301, 1), (1, 67)), ((5, 1, 7, 1, 9), (1, 6, 1, 8, 9)), ((1, 65, 1), (33, 65, 17)), ((0, 1), (1, 3))]
+
+
+def check_products(device, dtype, x_shape, y_shape, shift):
+    x, y, d_out = randoms(dtype, x_shape, y_shape, np.broadcast_shapes(x_shape, y_shape))
+    out = np.asarray(wide(x) * wide(y))
+    check(device, "ElementwiseMul", [x, y], [(out, 0 if dtype.itemsize > 2 else abs(out))], shift=shift)
+    gradients = [summed(wide(d_out) * wide(y), x_shape), summed(wide(d_out) * wide(x), y_shape)]
+    for wanted in subsets(2):
+        check(device, "ElementwiseMulGrad", [d_out, x, y], gradients, wanted, shift=shift)
+
+
+def check_sum_to_shape(device, dtype, large, small, shift):
+    (x,) = randoms(dtype, large)
+    check(device, "SumToShape", [x, np.array(small, np.int64)], [summed(wide(x), small)], shift=shift)
+
+
+@pytest.mark.parametrize(("x_shape", "y_shape"), BROADCASTS + BOTH_SIDES, ids=str)
+@pytest.mark.parametrize("shift", [0, 1])
+def test_elementwise_mul(device, dtype, x_shape, y_shape, shift):
+    check_products(device, dtype, x_shape, y_shape, shift)
+
+
+@pytest.mark.parametrize(("large", "small"), BROADCASTS, ids=str)
+@pytest.mark.parametrize("shift", [0, 1])
+def test_sum_to_shape(device, dtype, large, small, shift):
+    check_sum_to_shape(device, dtype, large, small, shift)
+
+
+def test_random_broadcasts(device, dtype):
+    generator = np.random.default_rng(dtype.num)
+    for _ in range(60):
+        shares = generator.dirichlet([0.6] * generator.integers(1, 6))
+        large = tuple(int(size) for size in generator.uniform(100, 200000) ** shares)
+        small = tuple(size if generator.random() < 0.5 else 1 for size in large)
+        check_products(device, dtype, large, small, 0)
+        check_sum_to_shape(device, dtype, large, small, 0)
+
+
+def lengths_of(kind, rows):
+    """About `rows` rows in all."""
+    generator = np.random.default_rng(1)
+    return {
+        "even": lambda: generator.integers(0, 40, rows // 20),
+        "ones": lambda: np.ones(rows, np.int64),
+        "giant": lambda: np.array([rows]),
+        "skewed": lambda: np.array([3, 0, rows // 2, 1, rows // 7, *[2] * (rows // 8), rows // 30, 0]),
+        "sparse": lambda: np.bincount(generator.integers(0, 5, rows) ** 4, minlength=300),
+        "geometric": lambda: generator.permutation([rows >> shift for shift in range(1, 30)] + [1] * (rows // 50)),
+    }[kind]()
+
+
+def check_sequences(device, dtype, lengths, row_shape, shift=0):
+    offsets, owners = offsets_of(lengths), np.repeat(np.arange(len(lengths)), lengths)
+    x, d_out = randoms(dtype, (len(lengths), *row_shape), (len(owners), *row_shape))
+    for y in (None, np.zeros((len(owners), 0), np.bool_)):
+        (out,) = run(device, "SequenceExpand", [x, offsets, y], [d_out.shape], shift=shift)
+        assert out.tobytes() == x[owners].tobytes()
+    dx = added_by_row(wide(d_out), owners, len(lengths))
+    check(device, "SequenceExpandGrad", [d_out, offsets], [dx], shift=shift)
+
+
+@pytest.mark.parametrize("kind", ["even", "ones", "giant", "skewed", "sparse", "geometric"])
+@pytest.mark.parametrize("width", [1, 3, 4, 9, 40, 255, 256, 1031, 2056])
+def test_sequences(device, dtype, kind, width):
+    check_sequences(device, dtype, lengths_of(kind, max(150000 // width, 330)), (width,), shift=int(kind == "skewed"))
+
+
+@pytest.mark.parametrize("lengths", [[], [0], [0, 0, 0], [0, 2, 0], [0] * 70000 + [5] + [0] * 70000], ids=len)
+@pytest.mark.parametrize("row_shape", [(), (0,), (2, 5)], ids=str)
+def test_empty_sequences(device, lengths, row_shape):
+    check_sequences(device, FLOATS[0], np.array(lengths, np.int64), row_shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "rows"),
+    [((0, 3), 4), ((0, 3), 0), ((5, 0), 2), ((1, 1), 1), ((512, 48), 3052), ((20000, 5), 4), ((300001,), 70000)],
+    ids=str,
+)
+@pytest.mark.parametrize("shift", [0, 1])
+def test_index_add(device, dtype, shape, rows, shift):
+    (updates,) = randoms(dtype, shape)
+    indices = np.random.default_rng(2).integers(-rows, max(rows, 1), shape[0])
+    expected = added_by_row(wide(updates), indices % max(rows, 1), rows)
+    check(device, "IndexAdd", [updates, indices, np.array(rows)], [expected], shift=shift)
+
+
+def test_outputs_too_large_for_the_cache(device):
+    """From 32 MiB on, the CPU writes past the cache."""
+    x, y = randoms(np.float16, (4100, 4099), (4099,))
+    (out,) = run(device, "ElementwiseMul", [x, y], [x.shape], shift=1)
+    assert np.array_equal(out.view(np.uint16), (x * y).view(np.uint16))
+    (out,) = run(device, "SequenceExpand", [x[:3], offsets_of([7, 4000, 93])], [x.shape], shift=1)
+    assert out.tobytes() == np.repeat(x[:3], [7, 4000, 93], axis=0).tobytes()
+
+
+@pytest.mark.parametrize("half", FLOATS[2:], ids=str)
+@pytest.mark.parametrize("factor", [1, 0.3, 1.5, 1e-3, -700])
+def test_every_half_value_rounds_as_numpy_does(device, half, factor):
+    x, y = np.arange(1 << 16, dtype=np.uint16).view(half), np.array(factor, half)
+    (out,) = run(device, "ElementwiseMul", [x, y], [x.shape])
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(wide(out), wide((x.astype(np.float32) * np.float32(y)).astype(half)))
+
+
+def long_sums(device, terms, **options):
+    """Each way to sum a million terms in each column."""
+    count, width = terms.shape
+    across = np.ascontiguousarray(terms.T)
+    return [
+        run(device, op, inputs, [shape], **options, **attributes)[0].ravel()
+        for op, inputs, shape, attributes in [
+            ("SumToShape", [terms, np.array([width])], (width,), {}),
+            ("SumToShape", [across, np.array([width, 1])], (width, 1), {}),
+            ("SmoothL1Loss", [across, np.zeros_like(across)], (width, 1), {"sigma": np.inf}),
+            ("SequenceExpandGrad", [terms, np.array([0, count])], (1, width), {}),
+            ("IndexAdd", [terms, np.zeros(count, np.int64), np.array(1)], (1, width), {}),
+        ]
+    ]
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_long_sums_are_accurate(device, width):
+    terms = np.full((1_000_000, width), 0.1, np.float32)  # equal terms round the same way every time
+    for total in long_sums(device, terms):
+        np.testing.assert_allclose(total, wide(terms).sum(0), rtol=1e-5)
+
+
+def test_same_bits_on_every_run_and_thread_count(device):
+    (terms,) = randoms(np.float32, (1_000_000, 3))
+    first, *others = (np.concatenate(long_sums(device, terms, threads=threads)) for threads in (1, 1, 2, 5))
+    for other in others:
+        assert other.tobytes() == first.tobytes()
+
+
+def test_nan_stays_in_its_own_sum(device, dtype):
+    for width in (3, 255, 1031):
+        x = np.ones((21, width), dtype)
+        x[10] = np.nan
+        expected = np.where(np.arange(21) == 10, np.nan, 0)
+        (rows,) = run(device, "SumToShape", [x, np.array([21, 1])], [(21, 1)])
+        (columns,) = run(device, "SumToShape", [np.ascontiguousarray(x.T), np.array([21])], [(21,)])
+        (sequences,) = run(device, "SequenceExpandGrad", [x, np.arange(22)], [x.shape])
+        for sums in (rows, columns, sequences):
+            np.testing.assert_array_equal(wide(sums).reshape(21, -1).sum(1) * 0, expected)
+
+
+def test_concurrent_runs(device):
+    session = node_session(device, "SumToShape", ("float32", "int64"), (True,))
+    feeds = [{"in0": x, "in1": np.array([67])} for x in randoms(np.float32, *[(9000, 67)] * 4)]
+    alone = [session.run(None, feed)[0].tobytes() for feed in feeds]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda feed: session.run(None, feed)[0].tobytes(), feeds * 10)) == alone * 10
+
+
+def test_chain_without_value_info(device):
+    nodes = [
+        helper.make_node("ElementwiseMul", ["x", "x"], ["square"], domain="ai.ort_ops"),
+        helper.make_node("SmoothL1Loss", ["square", "x", "", "x"], ["loss", ""], domain="ai.ort_ops"),
+        helper.make_node("Neg", ["loss"], ["out"]),
+    ]
+    (out,) = new_session(device, nodes, {"x": np.float64}, ["out"]).run(None, {"x": np.array([[2.0, 3.0]])})
+    assert out.tolist() == [[-(2 * 1.5 + 3 * 5.5)]]
+
+
+@pytest.mark.parametrize("op", ["SumToShape", "SequenceExpandGrad", "IndexAdd"])
+@pytest.mark.parametrize("device_backend", ["cuda"], indirect=True)
+def test_cuda_graph_replays_kernels_that_use_scratch(device_backend, op):
+    first, second = randoms(np.float32, (9000, 67), (9000, 67))
+    others = {
+        "SumToShape": [np.array([1, 67])],
+        "SequenceExpandGrad": [np.array([0, 9000])],
+        "IndexAdd": [np.zeros(9000, np.int64), np.array(1)],
+    }[op]
+    capture = {"enable_cuda_graph": "1"}
+    session, binding, buffers = bind("cuda", op, [first, *others], [(1, 67)], provider_options=capture)
+    for x in (first, second, first):
+        buffers["in0"].value.update_inplace(x.reshape(-1).view(np.uint8))
+        session.run_with_iobinding(binding)
+        assert buffers["out0"].read().tobytes() == run("cuda", op, [x, *others], [(1, 67)])[0].tobytes()
+
+
+def raises(op, message):
+    return pytest.raises(Exception, match=re.escape(f"{op} 'node': {message}"))
+
+
+@pytest.mark.parametrize(("label", "advice"), [(2, ""), (-1, " Convert labels of -1 and 1 with (Y + 1) / 2.")])
+@pytest.mark.parametrize("label_type", [np.float32, np.int64])
+def test_bad_labels(device, label, advice, label_type):
+    x, y = np.ones(200001, np.float32), np.zeros(200001, label_type)
+    y[[70003, 200000]] = label
+    for op, inputs in [("ModifiedHuberLoss", [x, y]), ("ModifiedHuberLossGrad", [x, x, y])]:
+        if device == "cpu":
+            with raises(op, f"Y[70003] is {label}, but labels must be 0 or 1.{advice}"):
+                run(device, op, inputs, [x.shape])
+        else:
+            assert np.flatnonzero(np.isnan(run(device, op, inputs, [x.shape])[0])).tolist() == [70003, 200000]
+
+
+@pytest.mark.parametrize(
+    ("offsets", "message"),
+    [
+        ([1, 5, 9, 40000], "Offsets[0] is 1, but offsets must start at 0. Are these lengths?"),
+        ([-(2**63), 5, 9, 40000], f"Offsets[0] is {-(2**63)}, but offsets must start at 0."),
+        ([0, 30000, 1, 40000], "Offsets[2] is 1, but offsets must never decrease, and the one before is 30000."),
+        ([0, -(2**63), 9, 40000], f"Offsets[1] is {-(2**63)}, but offsets must never decrease"),
+        ([0, 5, 2**63 - 1, 40000], "Offsets[3] is 40000, but offsets must never decrease"),
+        ([0, 5, 9, 2**40], f"Offsets[3] is {2**40}, but the last offset must equal the number of rows, 40000."),
+        ([0, 5, 9, 10], "Offsets[3] is 10, but the last offset must equal the number of rows, 40000."),
+    ],
+)
+@pytest.mark.parametrize("width", [1, 9])
+def test_bad_offsets(device, offsets, message, width):
+    x, y = randoms(np.float32, (3, width), (40000, width))
+    for op, inputs, shape in [
+        ("SequenceExpand", [x, np.array(offsets), y], y.shape),
+        ("SequenceExpandGrad", [y, np.array(offsets)], x.shape),
+    ]:
+        if device == "cpu":
+            with raises(op, message):
+                run(device, op, inputs, [shape])
+        else:
+            is_nan = np.isnan(run(device, op, inputs, [shape])[0])
+            assert is_nan.any() if "decrease" in message else is_nan.all()
+
+
+@pytest.mark.parametrize("index", [4, -5, 2**63 - 1, -(2**63)])
+def test_bad_indices(device, index):
+    inputs = [np.ones((3, 2), np.float32), np.array([0, -4, index]), np.array(4)]
+    if device == "cpu":
+        with raises("IndexAdd", f"Indices[2] is {index}, but there are only 4 rows."):
+            run(device, "IndexAdd", inputs, [(4, 2)])
+    else:
+        assert np.isnan(run(device, "IndexAdd", inputs, [(4, 2)])[0]).all()
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "message"),
+    [
+        ("SmoothL1Loss", [ones(4), ones(4)], {}, "X has shape [4], but needs rank 2 or more. Reshape [N] to [N, 1]."),
+        ("SmoothL1Loss", [ones(4, 3), ones(4, 2)], {}, "Y has shape [4, 2], but needs X's shape, [4, 3]."),
+        ("SmoothL1Loss", [ones(4, 3), ones(4, 3)], {"sigma": -1.0}, "sigma is -1, but must be greater than 0."),
+        ("SmoothL1Loss", [ones(4, 3), ones(4, 3)], {"sigma": 2}, "sigma must be a float."),
+        ("SmoothL1Loss", [ones(1, 1), np.ones((1, 1))], {}, "Y has type float64, but needs X's type, float32."),
+        ("SmoothL1LossGrad", [ones(4), ones(4, 3), ones(4, 3)], {}, "dOut has shape [4], but needs"),
+        ("ModifiedHuberLoss", [ones(1), np.ones(1, np.int32)], {}, "Y has type int32, but needs X's type"),
+        ("ElementwiseMul", [ones(3), ones(2, 4)], {}, "X has shape [3], which does not line up with Y's shape"),
+        ("ElementwiseMul", [ones(2, 4), ones(4)], {"axis": 2**62}, "Y has shape [4], which does not line up"),
+        ("ElementwiseMul", [ones(2, 4), ones(4)], {"axis": -2}, "Y has shape [4], which does not line up"),
+        ("ElementwiseMulGrad", [ones(4), ones(2, 4), ones(4)], {}, "dOut has shape [4], but needs"),
+        ("SequenceExpand", [ones(), np.array([0])], {}, "X has shape [], but needs rank 1 or more."),
+        ("SequenceExpand", [ones(1), np.zeros((2, 2), np.int64)], {}, "Offsets has shape [2, 2], but needs rank 1."),
+        ("SequenceExpand", [ones(4), np.arange(4)], {}, "X has 4 rows, so Offsets needs 5 entries, but has 4."),
+        ("SequenceExpand", [ones(1), np.array([0, 1], np.int32)], {}, "Offsets has type int32, but needs int64."),
+        ("SequenceExpand", [ones(2), np.array([0, 3, 1])], {}, "Offsets[2] is 1, but offsets must never decrease"),
+        ("SequenceExpand", [ones(1, 8), np.array([0, 2**62])], {}, f"A tensor of shape [{2**62}, 8] is too large."),
+        ("SequenceExpand", [ones(1), np.array([0, 2**50])], {}, ""),
+        ("SequenceExpandGrad", [ones(0), np.arange(0)], {}, "Offsets"),
+        ("SumToShape", [ones(2, 3), np.array([4])], {}, "X has shape [2, 3], which Shape, [4], does not broadcast to."),
+        ("SumToShape", [ones(3), np.array([1, 3])], {}, "X has shape [3], which Shape, [1, 3], does not broadcast to."),
+        ("IndexAdd", [ones(2), np.arange(3), np.array(4)], {}, "Updates has 2 rows"),
+        ("IndexAdd", [ones(2), np.arange(2), np.array(-1)], {}, "Rows is -1"),
+        ("IndexAdd", [ones(2), np.arange(2), np.array(2**63 - 1)], {}, "A tensor of shape"),
+    ],
+)
+def test_mistakes_raise(device, op, inputs, attributes, message):
+    types = tuple(array.dtype.name for array in inputs)
+    with raises(op, message):
+        session = node_session(device, op, types, (True,), tuple(attributes.items()))
+        session.run(None, {f"in{i}": array for i, array in enumerate(inputs)})
+
+
+@pytest.mark.parametrize("device_backend", ["cpu"], indirect=True)
+def test_baseline_instruction_set(device_backend):
+    """The other tests use the best instructions that this processor has. The choice is made at load time."""
+    selection = "cpu and not cuda and not float64 and not baseline and not random and not mistakes"
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", __file__, "-k", selection]
+    environment = {**os.environ, "ORT_OPS_CPU_ISA": "baseline"}
+    result = subprocess.run(command, env=environment, cwd=Path(__file__).parent, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:]
