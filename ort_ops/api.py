@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ort_ops.autodiff.containers import flatten, is_sequence, unflatten
 from ort_ops.autodiff.gradients import gradients, or_zeros
 from ort_ops.errors import ModelError
 from ort_ops.graph import files, idioms
@@ -41,8 +42,10 @@ def grad(
     seed = None
     if output_grad:
         given = g.add_input(names.pop(), target.like())
-        seed = idioms.require_shape(given, target, f"{given.name} needs the shape of {target.name}")
+        message = f"{given.name} needs the shape of {target.name}"
+        seed = flatten(given) if is_sequence(target) else idioms.require_shape(given, target, message)
     found = or_zeros(target, sources, gradients(target, sources, seed))
+    found = [unflatten(each, value) if is_sequence(value) else each for each, value in zip(found, sources, strict=True)]
     return files.deliver(program.export({**program.outputs, **dict(zip(names, found, strict=True))}), path)
 
 

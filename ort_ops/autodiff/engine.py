@@ -92,7 +92,7 @@ def through(
     wanted: Sequence[bool],
 ) -> list[Value | None]:
     """The operands' gradients through a function that builds nodes. What they need of it is recomputed."""
-    g = next(value.builder for value in gradients if value is not None)
+    g = next(value.builder for value in operands if value is not None)
     # Copies keep two uses of one value apart.
     copies = [
         g.node("Identity", [value]).output if want else value for value, want in zip(operands, wanted, strict=True)

@@ -3,9 +3,10 @@
 import warnings
 from collections.abc import Sequence
 
+from ort_ops.autodiff.containers import unit_gradient, zero_gradient
 from ort_ops.autodiff.engine import backward
 from ort_ops.errors import ModelError
-from ort_ops.graph import dtypes, idioms
+from ort_ops.graph import dtypes
 from ort_ops.graph.value import Value
 
 
@@ -17,7 +18,7 @@ def gradients(of: Value, wrt: Sequence[Value], seed: Value | None = None) -> lis
                 f"'{value.name}' has type {dtypes.show(value.dtype)}, but only floats have gradients. Choose another."
             )
     nodes = list(of.builder.nodes)
-    return backward(nodes, [(of, idioms.ones_like(of) if seed is None else seed)], wrt)
+    return backward(nodes, [(of, unit_gradient(of) if seed is None else seed)], wrt)
 
 
 def or_zeros(of: Value, wrt: Sequence[Value], found: Sequence[Value | None]) -> list[Value]:
@@ -28,4 +29,4 @@ def or_zeros(of: Value, wrt: Sequence[Value], found: Sequence[Value | None]) -> 
             "to integers, so the gradient is zero.",
             stacklevel=3,
         )
-    return [idioms.zeros_like(value) if each is None else each for value, each in zip(wrt, found, strict=True)]
+    return [zero_gradient(value) if each is None else each for value, each in zip(wrt, found, strict=True)]

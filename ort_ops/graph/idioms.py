@@ -131,3 +131,10 @@ def pad(x: Value, before: Any, after: Any, axes: Any = None) -> Value:
     if amounts is None or min(amounts) < 0:
         x = g.Slice(x, g.Max(-before, 0), g.Where(after < 0, after, END), axes)
     return x
+
+
+def swap_last_axes(x: Value) -> Value:
+    if x.rank is not None:
+        return x.transpose(*range(x.rank - 2), x.rank - 1, x.rank - 2)
+    stack = x.reshape(product(shape_of(x, 0, -2)), shape_of(x, -2)).transpose(0, 2, 1)
+    return stack.reshape(shape_of(x, 0, -2), size_of(x, -1), size_of(x, -2))

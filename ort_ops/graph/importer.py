@@ -95,8 +95,10 @@ class Importer:
         attributes: dict[str, Any] = {}
         for name, attribute in source.attributes.items():
             found = self.call_attributes.get(str(attribute.ref_attr_name)) if attribute.is_ref() else attribute
-            if found is not None:
-                attributes[name] = self._tracer(found.as_graph()) if found.type == ir.AttributeType.GRAPH else found
+            if isinstance(found, ir.Attr) and found.type == ir.AttributeType.GRAPH:
+                attributes[name] = self._tracer(found.as_graph(), is_loop=source.op_type == "Loop")
+            elif found is not None:
+                attributes[name] = found
         return attributes
 
     def _add_operator(self, source: ir.Node, domain: str, inputs: list[Any], attributes: dict[str, Any]) -> list[Any]:
@@ -114,7 +116,7 @@ class Importer:
         node.blank, node.metadata = blank, source.metadata_props
         return call.finish(list(self.rewrite(node)))
 
-    def _tracer(self, graph: ir.Graph) -> control.Tracer:
+    def _tracer(self, graph: ir.Graph, is_loop: bool) -> control.Tracer:
         def trace(*arguments: Value) -> list[Any]:
             inner = replace(self, values=self.values.new_child())
             if len(arguments) != len(graph.inputs):
@@ -123,6 +125,8 @@ class Importer:
                 hint = declared(self.builder, formal)
                 if argument.dtype is None:
                     control.fill_gaps(argument, hint)
+                elif argument.shape == () and hint.shape == (1,) and formal in graph.inputs[:2] and is_loop:
+                    argument = argument.reshape(1)  # a body may take its counter and condition as vectors
                 inner.values[formal] = argument
             for source in graph.initializers.values():
                 inner.values[source] = self._lift(source)

@@ -25,7 +25,8 @@ _OLDEST_DRIVER = 13000  # as cuDriverGetVersion counts
 
 def default_providers(backend: str) -> list:
     # TF32 keeps 10 bits of each float32 operand, which nobody should get unasked.
-    return [(CUDA, {"use_tf32": "0"}), CPU] if backend == "cuda" else [CPU]
+    # A timed search for convolution algorithms may choose differently in each session, and so change bits.
+    return [(CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}), CPU] if backend == "cuda" else [CPU]
 
 
 def resolve(backend: str) -> str:

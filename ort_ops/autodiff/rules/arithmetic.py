@@ -126,5 +126,10 @@ def dropout(node: Node, dy: Value, d_mask: None = None) -> Gradients:
         return [dy, None, None]
     kept = node.extra_output(1, dtypes.BOOL, node.output.shape)
     ratio = g.operand(0.5 if node.optional(1) is None else node.input(1), like=dy)
-    scale = idioms.widen(g.Where(training, 1 / (1 - idioms.widen(ratio)), 1))
-    return [masked(dy * scale.astype(dy), kept), None, None]
+    scale = g.Where(training, 1 / (1 - idioms.widen(ratio)), 1)
+
+    def d_ratio() -> Value:
+        total = idioms.widen(dy * node.output).sum().astype(scale)
+        return idioms.reshape_like(masked(total * scale, training), ratio).astype(ratio)
+
+    return [masked(dy * scale.astype(dy), kept), d_ratio, None]

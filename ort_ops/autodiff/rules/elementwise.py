@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from ort_ops.graph.builder import Builder
-from ort_ops.graph.idioms import masked
+from ort_ops.graph.idioms import masked, widen
 from ort_ops.graph.registry import Gradients, rule
 from ort_ops.graph.value import Node, Value
 
@@ -101,7 +101,18 @@ def exponential_linear(node: Node, dy: Value) -> Gradients:
 
 
 @rule("Swish")
-@rule("QuickGelu", "com.microsoft")
 def swish(node: Node, dy: Value) -> Gradients:
-    argument = node.input(0) * node.attribute("alpha", 1.702)
+    argument = node.input(0) * node.attribute("alpha")
     return [dy * _sigmoid_weighted(node.builder.Sigmoid(argument), argument)]
+
+
+@rule("Gelu")
+def gelu(node: Node, dy: Value) -> Gradients:
+    g, x = node.builder, widen(node.input(0))
+    if node.attribute("approximate") == "tanh":
+        scale = math.sqrt(2 / math.pi)
+        gate = g.Tanh(x * (x * x * (0.044715 * scale) + scale))
+        slope = (1 + gate + x * (1 - gate * gate) * (x * x * (3 * 0.044715 * scale) + scale)) * 0.5
+    else:
+        slope = (g.Erf(x * math.sqrt(0.5)) + 1) * 0.5 + x * g.Exp(x * x * -0.5) / math.sqrt(2 * math.pi)
+    return [dy * slope.astype(dy)]

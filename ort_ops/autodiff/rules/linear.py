@@ -1,17 +1,10 @@
 """Matrix products and determinants."""
 
 from ort_ops.graph import idioms
-from ort_ops.graph.idioms import reshape_like, shape_of, size_of
+from ort_ops.graph.idioms import reshape_like, shape_of, size_of, swap_last_axes
 from ort_ops.graph.registry import Gradients, rule
 from ort_ops.graph.value import Node, Value
 from ort_ops.ops.sum_to_shape import unbroadcast
-
-
-def swap_last_axes(x: Value) -> Value:
-    if x.rank is not None:
-        return x.transpose(*range(x.rank - 2), x.rank - 1, x.rank - 2)
-    stack = x.reshape(idioms.product(shape_of(x, 0, -2)), shape_of(x, -2)).transpose(0, 2, 1)
-    return stack.reshape(shape_of(x, 0, -2), size_of(x, -1), size_of(x, -2))
 
 
 def _at_least_matrix(x: Value, vector_is_row: bool) -> Value:

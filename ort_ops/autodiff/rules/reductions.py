@@ -92,13 +92,25 @@ def sum_along(x: Value, axis: int) -> Value:
     return x.sum(axis, keepdims=True)
 
 
+def _comes_through_where(gradient: Value) -> bool:
+    pending = [gradient]
+    while pending:
+        if (source := pending.pop().producer) is not None:
+            if source.op_type == "Where":
+                return True
+            if source.op_type in ("Identity", "Cast", "Add"):
+                pending += [value for value in source.inputs if value is not None]
+    return False
+
+
 @rule("Softmax")
 def softmax(node: Node, dy: Value) -> Gradients:
-    # Exporters follow a softmax that may be fully masked with Where(IsNaN(y), 0, y). Its rows of NaN
-    # then receive no gradient, and must pass none on.
-    axis = node.attribute("axis")
-    y = node.builder.Where(dy.equal(0) & ~node.output.equal(node.output), 0, node.output)
-    return [y * (dy - sum_along(dy * y, axis))]
+    y = node.output
+    if _comes_through_where(dy):
+        # Attention follows a softmax that may be fully masked with Where(IsNaN(y), 0, y). The rows
+        # of NaN then receive no gradient, and must pass none on.
+        y = idioms.masked(y, y.equal(y) | ~dy.equal(0))
+    return [y * (dy - sum_along(dy * y, node.attribute("axis")))]
 
 
 @rule("LogSoftmax")

@@ -1,0 +1,134 @@
+"""Normalisations. Statistics are recomputed, in at least float32."""
+
+from typing import Any
+
+from ort_ops.autodiff.rules.convolution import sum_per_channel
+from ort_ops.autodiff.windows import flatten_image
+from ort_ops.graph import idioms
+from ort_ops.graph.idioms import reshape_like, shape_of, size_of, widen
+from ort_ops.graph.registry import Gradients, expansion, rule
+from ort_ops.graph.value import Node, Value
+from ort_ops.ops.sum_to_shape import unbroadcast
+
+
+class _Standardised:
+    """(x - mean) / sqrt(variance + epsilon) over some axes, and the way back."""
+
+    def __init__(self, x: Value, axes: list[int], epsilon: float, centred: bool = True) -> None:
+        self._axes, self._centred = axes, centred
+        self.deviation = x - self._mean(x) if centred else x
+        self.inverse_std = 1 / x.builder.Sqrt(self._mean(self.deviation * self.deviation) + epsilon)
+        self.value = self.deviation * self.inverse_std
+        self.count = idioms.scalar(idioms.product(shape_of(x)[axes])).astype(x)
+
+    def _mean(self, x: Value) -> Value:
+        return x.mean(self._axes, keepdims=True)
+
+    def gradient(self, d_value: Value) -> Value:
+        projected = d_value - self.value * self._mean(d_value * self.value)
+        return (projected - self._mean(d_value) if self._centred else projected) * self.inverse_std
+
+
+def _or_zeros(gradient: Value | None, output: Value) -> Value:
+    return idioms.zeros_like(output) if gradient is None else gradient
+
+
+def _layer(node: Node, centred: bool, dy: Value | None, d_mean: Value | None, d_inverse_std: Value | None) -> Gradients:
+    g, x, scale, axis = node.builder, node.input(0), node.input(1), node.attribute("axis", -1)
+    dy = widen(_or_zeros(dy, node.output).astype(x))
+
+    def rows(tensor: Value) -> Value:
+        return tensor if axis == -1 else g.Flatten(tensor, axis=axis)
+
+    s = _Standardised(rows(widen(x)), [-1], node.attribute("epsilon", 1e-5), centred)
+    d_x = s.gradient(rows(dy * scale.astype(dy)))
+    if d_mean is not None:
+        d_x += rows(d_mean.astype(dy)) / s.count
+    if d_inverse_std is not None:
+        d_x -= s.value * (rows(d_inverse_std.astype(dy)) * s.inverse_std * s.inverse_std / s.count)
+    return [
+        reshape_like(d_x, x).astype(x),
+        lambda: unbroadcast(dy * reshape_like(s.value, x), scale).astype(scale),
+        lambda: unbroadcast(dy, node.input(2)).astype(node.input(2)),
+    ]
+
+
+@rule("LayerNormalization")
+def layer_normalization(node: Node, dy: Any, d_mean: Any = None, d_inverse_std: Any = None) -> Gradients:
+    return _layer(node, True, dy, d_mean, d_inverse_std)
+
+
+@rule("RMSNormalization")
+@rule("SimplifiedLayerNormalization")
+def rms_normalization(node: Node, dy: Any, d_inverse_std: Any = None) -> Gradients:
+    return _layer(node, False, dy, None, d_inverse_std)
+
+
+@expansion("SimplifiedLayerNormalization")
+def _shape_of_simplified(node: Node) -> list[Value]:
+    """ONNX Runtime puts this operator in the default domain, where ONNX knows nothing of it."""
+    return [node.input(0).like()]
+
+
+@rule("InstanceNormalization")
+@rule("GroupNormalization")
+def group_normalization(node: Node, dy: Value) -> Gradients:
+    g, x, scale = node.builder, node.input(0), node.input(1)
+    groups = g.vector(node.attribute("num_groups") or size_of(x, 1))
+
+    def split(tensor: Value, parts: Value) -> Value:
+        return tensor.reshape(size_of(x, 0), parts, idioms.product(shape_of(x, 1)) / parts)
+
+    s = _Standardised(split(widen(x), groups), [2], node.attribute("epsilon"))
+    # Before opset 21, GroupNormalization had one scale per group rather than per channel.
+    d_scaled = split(widen(dy), shape_of(scale))
+    return [
+        reshape_like(s.gradient(split(d_scaled * widen(scale)[:, None], groups)), x).astype(x),
+        lambda: sum_per_channel(d_scaled * split(s.value, shape_of(scale))).astype(scale),
+        lambda: sum_per_channel(d_scaled).astype(scale),
+    ]
+
+
+@rule("BatchNormalization")
+def batch_normalization(node: Node, dy: Any, d_running_mean: Any = None, d_running_variance: Any = None) -> Gradients:
+    g, x, epsilon = node.builder, node.input(0), node.attribute("epsilon")
+
+    def planes(tensor: Value) -> Value:
+        return flatten_image(widen(tensor[:, None] if x.rank == 1 else tensor))
+
+    wide, dy = planes(x), planes(_or_zeros(dy, node.output))
+    scale, _, mean, variance = (node.input(index).astype(wide) for index in range(1, 5))
+    d_bias = sum_per_channel(dy)
+    if node.attribute("training_mode"):
+        s, momentum = _Standardised(wide, [0, 2], epsilon), node.attribute("momentum")
+        d_scale = sum_per_channel(dy * s.value)
+        d_x = (dy - (d_bias[:, None] + s.value * d_scale[:, None]) / s.count) * (s.inverse_std * scale[:, None])
+        d_mean = d_variance = None
+        if d_running_mean is not None:
+            d_mean = d_running_mean.astype(wide) * momentum
+            d_x += d_running_mean.astype(wide)[:, None] * (1 - momentum) / s.count
+        if d_running_variance is not None:
+            d_variance = d_running_variance.astype(wide) * momentum
+            d_x += s.deviation * (d_running_variance.astype(wide)[:, None] * (2 * (1 - momentum)) / s.count)
+    else:
+        inverse_std = 1 / g.Sqrt(variance + epsilon)
+        d_x, d_scale = dy * (scale * inverse_std)[:, None], sum_per_channel(dy * (wide - mean[:, None])) * inverse_std
+        d_mean, d_variance = -d_bias * scale * inverse_std, d_scale * scale * inverse_std * inverse_std * -0.5
+    gradients = [reshape_like(d_x, x), d_scale, d_bias, d_mean, d_variance]
+    return [None if each is None else each.astype(node.input(index)) for index, each in enumerate(gradients)]
+
+
+@expansion("LpNormalization")
+def lp_normalization(node: Node) -> list[Value]:
+    g, x = node.builder, widen(node.input(0))
+    norm = g.op(f"ReduceL{node.attribute('p')}", x, [node.attribute("axis")])
+    return [idioms.masked(x / g.Where(norm.equal(0), 1, norm), ~norm.equal(0)).astype(node.input(0))]
+
+
+@expansion("LRN")
+def local_response_normalization(node: Node) -> list[Value]:
+    x, size = widen(node.input(0)), node.attribute("size")
+    squares = idioms.pad(x * x, [(size - 1) // 2], [size // 2], [1])
+    shifted = [squares[:, start : size_of(x, 1) + start] for start in range(size)]
+    divisor = sum(shifted[1:], shifted[0]) * (node.attribute("alpha") / size) + node.attribute("bias")
+    return [(x * divisor ** -node.attribute("beta")).astype(node.input(0))]
