@@ -34,7 +34,7 @@ function(build name nvcc)
     list(APPEND options "-DCMAKE_CXX_COMPILER=${CXX_COMPILER}")
   endif()
   string(REPLACE ";" "," architectures "${ORT_OPS_CUDA_ARCHITECTURES}")
-  attempt("${CMAKE_COMMAND}" --no-warn-unused-cli -S "${SOURCE_DIR}" -B "${BUILD_DIR}" -G "${GENERATOR}" ${options}
+  attempt("${CMAKE_COMMAND}" -S "${SOURCE_DIR}" -B "${BUILD_DIR}" -G "${GENERATOR}" ${options}
           "-DARCHITECTURES=${architectures}")
   if(NOT problem)
     attempt("${CMAKE_COMMAND}" --build "${BUILD_DIR}" --target ort_ops_${name} --parallel ${jobs})

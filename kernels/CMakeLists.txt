@@ -2,6 +2,9 @@
 cmake_minimum_required(VERSION 3.21)
 project(ort_ops_kernels LANGUAGES CXX)
 
+set(NVCC "" CACHE FILEPATH "The CUDA compiler; with none, only the CPU library is defined")
+set(ARCHITECTURES "${ARCHITECTURES}" CACHE STRING "GPU generations, separated by commas")
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)

@@ -169,7 +169,7 @@ def test_smooth_l1_loss(device, dtype, shape):
         out = [values.reshape(-1, 1) for values in summed(terms, (0,) + (1,) * (len(shape) - 1))]
         dx = wide(d_out).reshape(-1, *[1] * (len(shape) - 1)) * w_out * w_in * np.clip(2.25 * diff, -1, 1)
         for wanted in subsets(2):
-            options = dict(wanted=wanted, shift=shift, sigma=1.5)
+            options = {"wanted": wanted, "shift": shift, "sigma": 1.5}
             if wanted[0]:
                 check(device, "SmoothL1Loss", [x, y, *weights], [out, (diff, abs(diff))], **options)
             check(device, "SmoothL1LossGrad", [d_out, x, y, *weights], [(dx, abs(dx)), (-dx, abs(dx))], **options)

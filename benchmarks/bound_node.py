@@ -1,0 +1,92 @@
+"""Runs one node in ONNX Runtime on PyTorch's tensors, with no copies."""
+
+import ctypes
+from typing import Any, ClassVar
+
+import onnx
+import onnxruntime as ort
+import torch
+from onnx import helper, numpy_helper
+
+import ort_ops
+from benchmarks.kernel_cases import Problem
+
+ONNX_TYPES = {
+    torch.float32: onnx.TensorProto.FLOAT,
+    torch.float16: onnx.TensorProto.FLOAT16,
+    torch.int64: onnx.TensorProto.INT64,
+}
+PUBLIC = {"SmoothL1Loss", "ModifiedHuberLoss", "ElementwiseMul", "SequenceExpand"}
+
+
+class CountingAllocator:
+    """A GPU allocator for ONNX Runtime that counts the bytes asked for. With outputs bound, they are all scratch."""
+
+    requested: ClassVar[int] = 0
+
+    @staticmethod
+    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
+    def allocate(size: int) -> int:
+        CountingAllocator.requested += size
+        return torch.cuda.caching_allocator_alloc(size)
+
+    @staticmethod
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def free(address: int | None) -> None:
+        if address:
+            torch.cuda.caching_allocator_delete(address)
+
+    @classmethod
+    def provider_options(cls) -> dict[str, str]:
+        functions = {"gpu_external_alloc": cls.allocate, "gpu_external_free": cls.free}
+        return {name: str(ctypes.cast(function, ctypes.c_void_p).value) for name, function in functions.items()}
+
+
+def model_of(problem: Problem, inputs: dict[str, torch.Tensor], outputs: dict[str, torch.Tensor]) -> onnx.ModelProto:
+    def described(tensors: dict[str, torch.Tensor]) -> list[onnx.ValueInfoProto]:
+        return [helper.make_tensor_value_info(name, ONNX_TYPES[t.dtype], list(t.shape)) for name, t in tensors.items()]
+
+    constants = [] if problem.host_input is None else [numpy_helper.from_array(problem.host_input, "constant")]
+    domain = "ai.ort_ops" if problem.op in PUBLIC else "ai.ort_ops.internal"
+    node = helper.make_node(problem.op, [*inputs, *(c.name for c in constants)], problem.outputs, domain=domain)
+    node.attribute.extend(helper.make_attribute(*item) for item in problem.attributes.items())
+    graph = helper.make_graph([node], problem.op, described(inputs), described(outputs), constants)
+    opsets = [helper.make_opsetid("", 18), helper.make_opsetid(domain, 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+class BoundNode:
+    """Calling it fills `outputs`, by our kernel or, if `lowered`, by standard operators."""
+
+    def __init__(self, problem: Problem, outputs: list[torch.Tensor], threads: int, lowered: bool) -> None:
+        device = outputs[0].device.type
+        named_inputs = {f"in{i}": tensor for i, tensor in enumerate(problem.inputs)}
+        named_outputs = dict(zip(filter(None, problem.outputs), outputs, strict=True))
+        model = model_of(problem, named_inputs, named_outputs)
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 3
+        if lowered:
+            model = ort_ops.lower(model)
+        else:
+            ort_ops.register(options, device)
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if device == "cuda":
+            providers.insert(0, ("CUDAExecutionProvider", {} if lowered else CountingAllocator.provider_options()))
+        self._session = ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=False)
+        if len(self._session.get_providers()) != len(providers):
+            raise RuntimeError("ONNX Runtime could not start its CUDA provider.")
+        self._binding = self._session.io_binding()
+        for bind, tensors in [(self._binding.bind_input, named_inputs), (self._binding.bind_output, named_outputs)]:
+            for name, tensor in tensors.items():
+                bind(name, device, 0, ONNX_TYPES[tensor.dtype], list(tensor.shape), tensor.data_ptr())
+        if device == "cuda":
+            torch.cuda.synchronize()  # ONNX Runtime has a stream of its own
+
+    def __call__(self) -> None:
+        self._session.run_with_iobinding(self._binding)
+
+    def gpu_scratch_bytes(self) -> int:
+        before = CountingAllocator.requested
+        self()
+        return CountingAllocator.requested - before
