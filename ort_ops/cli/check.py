@@ -1,0 +1,86 @@
+"""`ort-ops check`"""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ort_ops.autodiff.engine import Blocked
+from ort_ops.cli import shared
+from ort_ops.errors import ModelError
+from ort_ops.graph import dims, dtypes
+from ort_ops.graph.export import live_nodes
+from ort_ops.graph.value import Value
+from ort_ops.passes import patterns
+from ort_ops.passes.weights import Initializer, all_nodes
+from ort_ops.training import step
+from ort_ops.training.objective import Objective
+from ort_ops.training.options import Options
+from ort_ops.training.plan import Plan, make_plan, some
+
+
+def add_to(commands: Any) -> None:
+    summary = "show what would train, what is shared and what blocks training"
+    shared.add_selection(shared.command(commands, "check", summary, run))
+
+
+def _type(value: Value) -> str:
+    return f"{dtypes.show(value.dtype)}{dims.show(value.shape)}"
+
+
+def _users(entry: Initializer) -> str:
+    names = (patterns.node_names(node.name, node.op_type, node.metadata) or [node.op_type] for node, _ in entry.uses)
+    return some((each[0] for each in names), 3)
+
+
+def _section(title: str, rows: Iterable[Sequence[str]]) -> None:
+    if listed := list(rows):
+        widths = [max(map(len, column)) for column in zip(*listed, strict=True)]
+        print(f"\n{title}")
+        for row in listed:
+            print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _weights(title: str, entries: Sequence[Initializer]) -> None:
+    count = f"{len(entries)} tensor{'s' * (len(entries) != 1)}, {sum(entry.tensor.size for entry in entries):,} numbers"
+    _section(f"{title}: {count}", ((entry.name, _type(entry.value), _users(entry)) for entry in entries))
+
+
+def _try_gradients(plan: Plan, options: Options) -> tuple[list[Initializer], list[str]]:
+    """The weights that a gradient would reach, and what stands in its way."""
+    output = Objective(plan.program, options.output).output(None)
+    if output.dtype not in dtypes.FLOATS:
+        return [], [f"The output {output.name!r} is {_type(output)}, which has no gradient. Choose another --output."]
+    step.enter_training_mode(plan, options)
+    try:
+        reached = step.differentiate(plan, output)
+        step.explain_idle_weights(plan, reached, live_nodes(output.builder.nodes, [output])[1])
+    except Blocked as error:
+        return plan.trained, [*error.problems, "Remedy: --frozen for the weights before these nodes, or ort_ops.rule."]
+    except ModelError as error:
+        return [], [str(error)]
+    return [entry for entry in plan.trained if entry.name in reached], []
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = Options(loss=None, **shared.selection(arguments))
+    plan = make_plan(arguments.model, options)
+    g = plan.program.builder
+    print(f"{arguments.model}: {len(plan.model.graph)} nodes, opset {plan.model.opset_imports.get('', 'none')}")
+    _section("Inputs", ((name, _type(value)) for name, value in g.inputs.items() if value not in g.initializers))
+    _section("Outputs", ((name, _type(value)) for name, value in plan.program.outputs.items()))
+    kinds = [node.op_type for node in all_nodes(g.nodes)]
+    trained, obstacles = _try_gradients(plan, options)
+    weights = [entry for entry in plan.initializers if entry.why_constant is None or entry in plan.trained]
+    _weights("Would train", trained)
+    _weights("Frozen", [entry for entry in weights if entry not in plan.trained])
+    _weights("Not reached from the output", [entry for entry in plan.trained if entry not in trained])
+    constants = (entry for entry in plan.initializers if entry not in weights)
+    _section("Constants", ((entry.name, _type(entry.value), str(entry.why_constant)) for entry in constants))
+    _section("Shared", ((entry.name, _users(entry)) for entry in weights if len(entry.uses) > 1))
+    live = {"Dropout": kinds.count("Dropout") * options.dropout, "BatchNormalization": len(plan.batch_norms)}
+    _section("In training mode", ((kind, f"{n} of {kinds.count(kind)}") for kind, n in live.items() if kind in kinds))
+    _section("Warnings", ((doubt,) for doubt in plan.doubts))
+    _section("Blocks training", ((obstacle,) for obstacle in obstacles))
+    if not obstacles:
+        print("\nNothing blocks training.")
+    return int(bool(obstacles))

@@ -1,0 +1,66 @@
+"""Arguments that several commands take."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ort_ops.errors import InputError
+from ort_ops.graph import files
+from ort_ops.passes.lora import LoRA
+from ort_ops.training import writing
+
+SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
+
+
+def command(commands: Any, name: str, summary: str, run: Callable[..., int | None]) -> argparse.ArgumentParser:
+    """A command that reads a model. Options cannot be abbreviated, or a new one could break a script."""
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.add_argument("model", metavar="MODEL.onnx")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_destination(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", dest="destination", required=True, metavar="OUT.onnx", help="the model to write")
+    parser.add_argument("--overwrite", action="store_true", help="let -o replace the input model")
+
+
+def check_destinations(arguments: argparse.Namespace, paths: Sequence[str], data: Sequence[str] = ()) -> None:
+    """Fail before the work, not after it. Only the first path may, when asked, replace the model."""
+    model = writing.files_of(arguments.model, files.load(arguments.model))
+    for index, path in enumerate(paths):
+        writing.check_destination(path, data)
+        if index or not arguments.overwrite:
+            writing.check_destination(path, model, "" if index else ", or pass --overwrite")
+    if len({Path(path).resolve() for path in paths}) < len(paths):
+        raise InputError("Two outputs have the same path. Give each its own.")
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("what to train")
+    add, either = group.add_argument, argparse.BooleanOptionalAction
+    add("--output", metavar="NAME", help="the value that the loss reads (default: the first output)")
+    add("--trainable", **SEVERAL, metavar="PATTERN", help="train only these weights, or the weights of these nodes")
+    add("--frozen", **SEVERAL, metavar="PATTERN", help="leave these as they are")
+    add("--lora", **SEVERAL, metavar="PATTERN", help="train low-rank adapters on these matrix products instead")
+    add("--lora-rank", type=int, metavar="N", help="(default: 8)")
+    add("--lora-alpha", type=float, metavar="X", help="(default: the rank)")
+    add("--split", action=either, help="train apart the equal weights that the exporter merged")
+    add("--tie", action=either, help="train as one the tied weights that the exporter copied")
+    add("--batch-norm", choices=("auto", "train", "frozen"), default="auto", help="whether its statistics move")
+    add("--dropout", action=either, default=True, help="whether Dropout is live")
+
+
+def given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def selection(arguments: argparse.Namespace) -> dict[str, Any]:
+    details = given(rank=arguments.lora_rank, alpha=arguments.lora_alpha)
+    if details and not arguments.lora:
+        raise InputError("--lora-rank and --lora-alpha need --lora PATTERN.")
+    names = ("output", "trainable", "frozen", "split", "tie", "batch_norm", "dropout")
+    return {name: getattr(arguments, name) for name in names} | {
+        "lora": arguments.lora and LoRA(arguments.lora, **details)
+    }

@@ -1,0 +1,196 @@
+"""`ort-ops train`"""
+
+import argparse
+import dataclasses
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ort_ops.cli import shared
+from ort_ops.cli.shared import SEVERAL, given
+from ort_ops.errors import Error, InputError
+from ort_ops.passes.head import POOLINGS
+from ort_ops.runtime.backends import BACKENDS
+from ort_ops.training import checkpoint, history, losses, metrics, optim
+from ort_ops.training.api import add_head
+from ort_ops.training.data.data_file import DataFile
+from ort_ops.training.trainer import Trainer
+
+_SCHEDULES = {"cosine": optim.Cosine, "linear": optim.Linear}
+
+
+def add_to(commands: Any) -> None:
+    parser = shared.command(commands, "train", "train a model on an .npz, CSV or Parquet file", run)
+    parser.add_argument("data", metavar="DATA")
+    parser.add_argument("--loss", required=True, metavar="NAME", help=f"{', '.join(losses.NAMED)}, or none")
+    shared.add_destination(parser)
+    add = parser.add_argument
+    add("--epochs", type=int, default=1, metavar="N", help="(default: 1)")
+    add("--batch-size", type=int, default=32, metavar="N", help="(default: 32)")
+    add("--seed", type=int, default=0, metavar="N", help="(default: 0)")
+    add("--backend", default="auto", metavar="NAME", help=f"auto (default), {', '.join(BACKENDS)}")
+    add("--threads", type=int, metavar="N", help="(default: one for each core)")
+    add("--quiet", action="store_true", help="print only warnings and errors")
+
+    add = parser.add_argument_group("data").add_argument
+    add("--target", action="append", metavar="COLUMN", help="repeat it for several (default: target)")
+    add("--ignore", **SEVERAL, default=[], metavar="COLUMN", help="columns that are no inputs")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',', for a CSV that does not make it clear")
+    add("--labels", **SEVERAL, metavar="NAME", help="the classes in order (default: text labels, sorted)")
+    add("--shuffle", action=argparse.BooleanOptionalAction, default=True)
+    add("--drop-last", action="store_true", help="skip each epoch's short last batch")
+
+    shared.add_selection(parser)
+    add = parser.add_argument_group("head and loss").add_argument
+    add("--head", type=int, metavar="N", help="add pooling and a linear layer with N outputs")
+    add("--pooling", choices=POOLINGS, help="(default: mean)")
+    add("--mask", metavar="INPUT", help="marks the positions to pool (default: attention_mask)")
+    add("--class-weights", **SEVERAL, type=float, metavar="X")
+    add("--pos-weight", type=float, metavar="X")
+    add("--label-smoothing", type=float, metavar="X")
+    add("--ignore-index", type=int, metavar="N")
+    add("--axis", type=int, metavar="N", help="the class axis (default: the last)")
+    add("--sigma", type=float, metavar="X", help="for smooth_l1 (default: 1)")
+    add("--sample-weight", metavar="COLUMN", help="a weight for each row")
+
+    add = parser.add_argument_group("optimiser").add_argument
+    add("--optimizer", default="adamw", metavar="NAME", help=f"{', '.join(optim.NAMED)} (default: adamw)")
+    add("--lr", type=float, metavar="X", help="(default: 0.001)")
+    add("--momentum", type=float, metavar="X")
+    add("--weight-decay", type=float, metavar="X")
+    add("--no-decay", **SEVERAL, metavar="PATTERN", help="weights to spare from the decay")
+    add("--clip-norm", type=float, metavar="X", help="the largest norm of all gradients together")
+    add("--accumulate", type=int, metavar="N", help="update once for every N batches")
+    add("--warmup", type=int, metavar="N", help="raise the learning rate over N updates")
+    add("--schedule", choices=_SCHEDULES, help="then lower it to 0 by the end")
+
+    add = parser.add_argument_group("validation and records").add_argument
+    add("--validation", metavar="DATA|SHARE", help="a file, or a share of the rows such as 0.2")
+    add("--metrics", **SEVERAL, default=[], metavar="NAME", help=", ".join(metrics.NAMED))
+    add("--patience", type=int, metavar="N", help="stop after N epochs without a better validation loss")
+    add("--history", metavar="FILE.csv")
+    add("--plot", metavar="FILE.png")
+    add("--checkpoint", metavar="FOLDER", help="saved after each epoch (default: OUT.onnx.checkpoint, on Ctrl-C)")
+    add("--checkpoint-every", type=int, metavar="N", help="and every N steps")
+    add("--resume", action="store_true", help="go on from the checkpoint, with the model and optimiser that it holds")
+
+
+def _configured(kind: Any, label: str, **options: Any) -> Any:
+    known = {field.name for field in dataclasses.fields(kind)}
+    for name in given(**options):
+        if name not in known:
+            raise InputError(f"--{name.replace('_', '-')} does not apply to {label}.")
+    return kind(**given(**options))
+
+
+def _loss(arguments: argparse.Namespace) -> Any:
+    names = ("class_weights", "pos_weight", "label_smoothing", "ignore_index", "axis", "sigma")
+    options = {name: getattr(arguments, name) for name in names}
+    options["sample_weight"] = True if arguments.sample_weight else None
+    if arguments.loss != "none":
+        return _configured(type(losses.resolve(arguments.loss)), arguments.loss, **options)
+    if given(**options):
+        raise InputError("With --loss none the model's output is the loss, so the options of losses do not apply.")
+    return None
+
+
+def _optimizer(arguments: argparse.Namespace) -> optim.Chain:
+    links: list[Any] = []
+    if arguments.accumulate is not None:
+        links.append(optim.Accumulate(arguments.accumulate))
+    if arguments.clip_norm is not None:
+        links.append(optim.ClipByGlobalNorm(arguments.clip_norm))
+    if arguments.schedule:
+        links.append(_SCHEDULES[arguments.schedule](warmup=arguments.warmup or 0))
+    elif arguments.warmup:
+        links.append(optim.Warmup(arguments.warmup))
+    options = {name: getattr(arguments, name) for name in ("lr", "momentum", "weight_decay", "no_decay")}
+    return optim.chain(
+        *links, _configured(type(optim.chain(arguments.optimizer).links[0]), arguments.optimizer, **options)
+    )
+
+
+def _new_trainer(arguments: argparse.Namespace, scratch: Path) -> Trainer:
+    options = {**shared.selection(arguments), "loss": _loss(arguments), "optimizer": _optimizer(arguments)}
+    model, head = arguments.model, given(pooling=arguments.pooling, mask=arguments.mask)
+    if arguments.head is not None:
+        model = scratch / "model.onnx"  # a file, as the model may be too large for a ModelProto
+        add_head(arguments.model, arguments.head, output=options.pop("output"), seed=arguments.seed, path=model, **head)
+    elif head:
+        raise InputError("--pooling and --mask need --head N.")
+    return Trainer(
+        model, arguments.backend, labels=arguments.labels, threads=arguments.threads, seed=arguments.seed, **options
+    )
+
+
+def _data_file(arguments: argparse.Namespace, path: str) -> DataFile:
+    target = arguments.target
+    if arguments.sample_weight:
+        target = {"target": target or "target", "sample_weight": arguments.sample_weight}
+    return DataFile(path, target=target, ignore=arguments.ignore, decimal=arguments.decimal)
+
+
+def _validation(arguments: argparse.Namespace) -> DataFile | float | None:
+    try:
+        return None if arguments.validation is None else float(arguments.validation)
+    except ValueError:
+        return _data_file(arguments, arguments.validation)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    destinations = list(filter(None, (arguments.destination, arguments.history, arguments.plot)))
+    shared.check_destinations(arguments, destinations, list(filter(None, (arguments.data, arguments.validation))))
+    if arguments.plot:
+        history.figure_class()
+    folder = Path(arguments.checkpoint or f"{arguments.destination}.checkpoint")
+    if not arguments.resume and (folder / checkpoint.MANIFEST).exists():
+        raise InputError(
+            f"'{folder}' holds a checkpoint. Pass --resume to go on from it, or remove it to start afresh."
+        )
+    with tempfile.TemporaryDirectory(prefix="ort-ops-", ignore_cleanup_errors=True) as scratch:
+        if arguments.resume:
+            trainer = Trainer.load(folder, arguments.backend, threads=arguments.threads)
+        else:
+            trainer = _new_trainer(arguments, Path(scratch))
+        _fit(trainer, arguments, folder)
+        try:
+            trainer.export(arguments.destination, overwrite=arguments.overwrite)
+        except Error as error:
+            trainer.save(folder)
+            raise InputError(f"{error} The run is saved in '{folder}'; --resume writes the model again.") from None
+    if arguments.history:
+        trainer.history.to_csv(arguments.history)
+    if arguments.plot:
+        trainer.history.plot(arguments.plot)
+    if not arguments.quiet:
+        if trainer.labels is not None:
+            print(f"Classes, numbered from 0: {json.dumps(trainer.labels, ensure_ascii=False)}")
+        print(f"Wrote {arguments.destination} after {trainer.steps} steps on the {trainer.backend} back end.")
+
+
+def _fit(trainer: Trainer, arguments: argparse.Namespace, folder: Path) -> None:
+    if arguments.epochs < 1:
+        raise InputError(f"--epochs is {arguments.epochs}, but must be 1 or more.")
+    progress = trainer._run.progress
+    counted_from = progress.epoch if progress.first_epoch is None else progress.first_epoch
+    trainer._run.rescue_folder = folder
+    try:
+        trainer.fit(
+            _data_file(arguments, arguments.data),
+            max(0, arguments.epochs - counted_from),  # here --epochs counts the whole run
+            arguments.batch_size,
+            shuffle=arguments.shuffle,
+            drop_last=arguments.drop_last,
+            validation=_validation(arguments),
+            metrics=arguments.metrics,
+            patience=arguments.patience,
+            checkpoint=folder if arguments.checkpoint or arguments.checkpoint_every or arguments.resume else None,
+            checkpoint_every=arguments.checkpoint_every,
+            progress=False if arguments.quiet else None,
+        )
+    except KeyboardInterrupt:
+        if (folder / checkpoint.MANIFEST).exists():
+            print("To go on, run the same command with --resume.", file=sys.stderr)
+        raise

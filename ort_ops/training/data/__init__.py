@@ -1,0 +1,1 @@
+"""Turns arrays, files and iterables into batches."""

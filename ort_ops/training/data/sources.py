@@ -1,0 +1,184 @@
+"""The kinds of data that `fit` takes, each as a source of batches."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass, replace
+from itertools import islice
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from ort_ops.errors import InputError
+from ort_ops.training import arguments, labels
+from ort_ops.training.batches import Inputs, as_array
+from ort_ops.training.data.data_file import DataFile, read
+from ort_ops.training.data.spool import DiskArray
+from ort_ops.training.run import Run
+
+_SHUFFLING, _HOLDING_OUT = 0, 1  # independent random streams of one seed
+Batches = Iterator[tuple[Any, np.ndarray | None]]  # each with its rows' numbers, where known
+
+
+@dataclass(frozen=True)
+class Batching:
+    size: int
+    shuffle: bool = False
+    drop_last: bool = False
+
+    def in_order(self) -> Batching:
+        return replace(self, shuffle=False, drop_last=False)
+
+
+class Source(ABC):
+    @abstractmethod
+    def check(self, batching: Batching, passes: int) -> None:
+        """Raise now what would otherwise come after hours."""
+
+    @abstractmethod
+    def count(self, batching: Batching) -> int | None:
+        """The number of batches in an epoch, if it is known."""
+
+    @abstractmethod
+    def order(self, batching: Batching) -> list[int | None]:
+        """What must stay the same for an unfinished epoch to go on."""
+
+    @abstractmethod
+    def batches(self, batching: Batching, epoch: int, skip: int = 0) -> Batches: ...
+
+
+def _permutation(size: int, *key: int) -> np.ndarray:
+    # Unlike Generator, RandomState gives the same numbers in every version of NumPy.
+    return np.random.RandomState(np.random.MT19937(np.random.SeedSequence(key))).permutation(size)
+
+
+@dataclass(frozen=True)
+class Rows(Source):
+    """Arrays of equal length, in memory or on disk. A scalar goes into every batch as it is."""
+
+    arrays: Mapping[str, np.ndarray | DiskArray]
+    rows: np.ndarray
+    inputs: Inputs
+    run: Run
+
+    def _take(self, rows: np.ndarray) -> dict[str, Any]:
+        return {name: array[rows] if array.shape else array for name, array in self.arrays.items()}
+
+    def check(self, batching: Batching, passes: int) -> None:
+        if not len(self.rows):
+            raise InputError("The data has no rows.")
+        if batching.drop_last and len(self.rows) < batching.size:
+            raise InputError(f"The data has {len(self.rows)} rows, so drop_last leaves no batch of {batching.size}.")
+        self.inputs.feeds(self._take(self.rows[: batching.size]), self.run.labels)
+        fixed = any(port.fixed_rows for port in self.inputs.ports.values())
+        if fixed and not batching.drop_last and (left := len(self.rows) % batching.size):
+            raise InputError(
+                f"The model takes only batches of {batching.size}, but {len(self.rows)} rows leave {left} over. "
+                "Pass drop_last=True (--drop-last) for training data, and trim other data to whole batches."
+            )
+
+    def count(self, batching: Batching) -> int:
+        return (len(self.rows) + (0 if batching.drop_last else batching.size - 1)) // batching.size
+
+    def order(self, batching: Batching) -> list[int | None]:
+        return [len(self.rows), batching.size, int(batching.shuffle)]
+
+    def batches(self, batching: Batching, epoch: int, skip: int = 0) -> Batches:
+        rows = self.rows
+        if batching.shuffle:
+            rows = rows[_permutation(len(rows), self.run.seed, _SHUFFLING, epoch)]
+        for index in range(skip, self.count(batching)):
+            chosen = rows[index * batching.size : (index + 1) * batching.size]
+            yield self._take(chosen), chosen
+
+    def split(self, share: float) -> tuple[Rows, Rows]:
+        """The rows to train on, and this share of them held out."""
+        mixed = self.rows[_permutation(len(self.rows), self.run.seed, _HOLDING_OUT)]
+        held = max(1, round(len(mixed) * share))
+        if held >= len(mixed):
+            raise InputError(f"Holding out {share:g} of {len(mixed)} rows leaves none to train on.")
+        return replace(self, rows=np.sort(mixed[held:])), replace(self, rows=np.sort(mixed[:held]))
+
+
+@dataclass(frozen=True)
+class Stream(Source):
+    """Batches that the caller makes."""
+
+    given: Iterable[Any] | Callable[[int], Iterable[Any]]
+    is_under_way: bool = False  # an iterator that an earlier fit has already drawn from
+
+    def check(self, batching: Batching, passes: int) -> None:
+        if isinstance(self.given, Iterator) and passes > 1:
+            raise InputError(
+                "An iterator can be read only once, but this needs several passes. "
+                "Pass a list, or a function from the epoch's number to the batches."
+            )
+
+    def count(self, batching: Batching) -> int | None:
+        try:
+            return len(self.given) if isinstance(self.given, Sized) else None
+        except TypeError:  # a PyTorch DataLoader over a stream
+            return None
+
+    def order(self, batching: Batching) -> list[int | None]:
+        return [self.count(batching)]
+
+    def batches(self, batching: Batching, epoch: int, skip: int = 0) -> Batches:
+        made = self.given if isinstance(self.given, Iterable) else self.given(epoch)
+        for batch in islice(made, 0 if self.is_under_way else skip, None):
+            yield batch, None
+
+
+class Opener:
+    """Makes sources that fit a run. The first text labels and table columns that it sees become the run's."""
+
+    def __init__(self, inputs: Inputs, run: Run) -> None:
+        self._inputs, self._run = inputs, run
+        self._last_iterator: object = None
+
+    def open_pair(self, data: Any, validation: Any) -> tuple[Source, Source | None]:
+        training = self.open(data)
+        if isinstance(data, Iterator):
+            training, self._last_iterator = Stream(data, data is self._last_iterator), data
+        if not isinstance(validation, Real):
+            return training, None if validation is None else self.open(validation)
+        share = arguments.number("validation, as a share of the rows,", validation, above_zero=True, below=1)
+        if not isinstance(training, Rows):
+            raise InputError("Only arrays and files can have a share held out. Pass separate validation data.")
+        return training.split(share)
+
+    def open(self, data: Any) -> Source:
+        if isinstance(data, str | os.PathLike):
+            data = DataFile(data)
+        if isinstance(data, DataFile):
+            arrays, columns = read(data, self._inputs, self._run.columns)
+            rows = self._rows(arrays)
+            self._run.columns = self._run.columns or columns
+            return rows
+        if isinstance(data, np.ndarray) or hasattr(data, "shape"):
+            data = (data,)
+        is_listed = isinstance(data, tuple | list) and len(data) > 0
+        if isinstance(data, Mapping) or (is_listed and all(hasattr(entry, "shape") for entry in data)):
+            return self._rows(data)
+        if isinstance(data, tuple) and is_listed and not isinstance(data[0], Mapping | tuple):
+            return self._rows(data)
+        if isinstance(data, Iterable) or callable(data):
+            return Stream(data)
+        raise InputError(f"The data is a {type(data).__name__}, but must be arrays, a file or an iterable of batches.")
+
+    def _rows(self, given: Any) -> Rows:
+        named = self._inputs.by_name(given).items()
+        arrays = {name: each if isinstance(each, DiskArray) else as_array(name, each) for name, each in named}
+        lengths = {name: array.shape[0] for name, array in arrays.items() if array.shape}
+        if len(set(lengths.values())) != 1:
+            found = ", ".join(f"{name!r} has {length}" for name, length in lengths.items()) or "all are scalars"
+            raise InputError(f"The arrays need the same number of rows, but {found}. Or pass a list of batches.")
+        target = self._inputs.labelled
+        if target is not None and labels.is_text(column := arrays[target.name]) and column.shape[0]:
+            assert isinstance(column, np.ndarray)
+            self._run.labels = self._run.labels or labels.learn(column, target)
+            labels.encode(column, self._run.labels, target)  # to find an unknown label now
+        return Rows(arrays, np.arange(next(iter(lengths.values()))), self._inputs, self._run)

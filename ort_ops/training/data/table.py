@@ -1,0 +1,114 @@
+"""Deals the columns of a table out to a step's inputs."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from ort_ops.errors import InputError, nearest
+from ort_ops.graph import dims
+from ort_ops.training.batches import Inputs, Port
+from ort_ops.training.data.spool import DiskArray, Spool
+from ort_ops.training.labels import folded
+from ort_ops.training.plan import some
+
+
+class Table(Protocol):
+    names: list[str]  # of the columns that hold data
+
+    def chunks(self, columns: Sequence[str], may_be_text: str | None) -> Iterator[dict[str, np.ndarray]]:
+        """Some rows at a time, as an array for each of these columns. Text comes as objects."""
+
+
+def _find(name: str, available: Sequence[str]) -> str | None:
+    if name in available:
+        return name
+    alike = [each for each in available if folded(each) == folded(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _require(name: str, available: Sequence[str]) -> str:
+    if (found := _find(name, available)) is None:
+        raise InputError(f"has no column {name!r}. {nearest(name, available)}")
+    return found
+
+
+def _deal(
+    names: Sequence[str], inputs: Inputs, chosen: Mapping[str, Sequence[str]], ignored: Sequence[str]
+) -> tuple[dict[str, list[str]], str | None]:
+    """The columns of each input, and the input that takes all those left over."""
+    dealt = {port: [_require(name, names) for name in wanted] for port, wanted in chosen.items()}
+    taken = {*(_require(name, names) for name in ignored), *(name for each in dealt.values() for name in each)}
+    left = [name for name in names if name not in taken]
+    features = [port for port in inputs.ports.values() if port.target is None and port.name != "sample_weight"]
+    for port in inputs.ports.values():
+        if port.name not in dealt and [port] != features and (found := _find(port.name, left)) is not None:
+            dealt[port.name] = [found]
+            left.remove(found)
+    unfed = [port for port in inputs.ports.values() if port.name not in dealt]
+    for port in unfed:
+        if port not in features and (features or len(unfed) > 1):
+            raise InputError(
+                f"has no column {port.name!r}; it has {some(names, 12)}. "
+                "Name the right one with --target, or with ort_ops.DataFile(path, target=...)."
+            )
+    if len(unfed) > 1:
+        raise InputError(f"has no columns named {some(port.name for port in unfed)}, as the model's inputs are.")
+    if not unfed:
+        return dealt, None
+    if not left:
+        raise InputError(f"has no column left for the input {unfed[0].name!r}.")
+    return {**dealt, unfed[0].name: left}, unfed[0].name
+
+
+def _joined(parts: Sequence[np.ndarray], port: Port, columns: Sequence[str]) -> np.ndarray:
+    """Columns side by side, in the shape of the input."""
+    rows = len(parts[0])
+    array = parts[0] if len(parts) == 1 else np.concatenate([part.reshape(rows, -1) for part in parts], axis=1)
+    if port.shape is None:
+        return array
+    wanted, width = port.shape[1:], math.prod(array.shape[1:])
+    if not dims.shapes_differ(array.shape[1:], wanted):
+        return array
+    fixed = [size for size in wanted if isinstance(size, int)]
+    if port.shape and len(wanted) - len(fixed) == 1 and width % max(math.prod(fixed), 1) == 0:
+        return array.reshape(rows, *(size if isinstance(size, int) else -1 for size in wanted))
+    if port.shape and len(wanted) == len(fixed) and width == math.prod(fixed):
+        return array.reshape(rows, *fixed)
+    remedy = "Leave out the others with --ignore, or ort_ops.DataFile(path, ignore=...)."
+    raise InputError(
+        f"has {width} value{'s' * (width != 1)} a row for {port.name!r}, from {some(columns, 12)}, but the model needs "
+        f"{dims.show(port.shape)}. {remedy if width > math.prod(fixed) else 'Is a column missing?'}"
+    )
+
+
+def read(
+    table: Table,
+    inputs: Inputs,
+    chosen: Mapping[str, Sequence[str]],
+    ignored: Sequence[str],
+    known_columns: list[str] | None,
+) -> tuple[dict[str, np.ndarray | DiskArray], list[str] | None]:
+    """An array for each input. `known_columns` gives the order in which an earlier table fed the model."""
+    if twice := [name for index, name in enumerate(table.names) if name in table.names[:index]]:
+        raise InputError(f"has two columns named {twice[0]!r}. Rename one.")
+    dealt, catch_all = _deal(table.names, inputs, chosen, ignored)
+    if catch_all is not None and known_columns is not None:
+        matched = [_find(name, dealt[catch_all]) for name in known_columns]
+        if set(matched) != set(dealt[catch_all]):
+            raise InputError(
+                f"has the columns {some(dealt[catch_all], 12)}, but training began with {some(known_columns, 12)}."
+            )
+        dealt[catch_all] = list(map(str, matched))
+    labelled = [] if inputs.labelled is None else dealt[inputs.labelled.name]
+    wanted = list(dict.fromkeys(name for columns in dealt.values() for name in columns))
+    spools = {name: Spool() for name in dealt}
+    is_empty = True
+    for chunk in table.chunks(wanted, labelled[0] if len(labelled) == 1 else None):
+        is_empty = False
+        for name, columns in dealt.items():
+            spools[name].append(_joined([chunk[column] for column in columns], inputs.ports[name], columns))
+    if is_empty:
+        raise InputError("has no rows of data.")
+    return {name: spool.finish() for name, spool in spools.items()}, None if catch_all is None else dealt[catch_all]

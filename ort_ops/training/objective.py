@@ -1,0 +1,142 @@
+"""What a loss sees while it adds itself to a graph, and what it leaves behind."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ort_ops.errors import ModelError
+from ort_ops.graph import dims, dtypes, idioms
+from ort_ops.graph.dims import Shape, Symbol
+from ort_ops.graph.operator import ValueCheck
+from ort_ops.graph.value import Value
+from ort_ops.passes.normalise import Program
+
+Kind = Literal["values", "binary", "classes"]
+RELEASED = "model/"  # put before a name inside the model that a step needs for itself
+SHAPE_COMPLAINT = "The shape of "  # starts the name of the node that fails when a target does not fit
+
+
+@dataclass(frozen=True)
+class Target:
+    """An input of the batch that a loss compares an output with."""
+
+    name: str
+    output: str
+    kind: Kind
+    classes: int | None = None
+    axis: int = -1
+    ignore_index: int | None = None
+
+
+@dataclass(frozen=True)
+class Term:
+    """One loss: its mean over the batch, and how much that batch counts among others."""
+
+    mean: Value
+    count: Value
+
+
+@dataclass
+class Objective:
+    program: Program
+    default_output: str | None
+    targets: list[Target] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)  # one for each target
+    checks: list[ValueCheck] = field(default_factory=list)
+
+    def output(self, name: str | None) -> Value:
+        """One of the model's outputs, or any other named value."""
+        outputs, named = self.program.outputs, self.program.builder.named
+        name = next(each for each in (name, self.default_output, *outputs, "") if each is not None)
+        name = name if name in outputs or name in named or RELEASED + name not in named else RELEASED + name
+        if name not in outputs and name not in named:
+            raise ModelError(
+                f"The loss reads the output {name!r}, which the model does not have. "
+                f"Its outputs are {', '.join(map(repr, outputs))}."
+            )
+        return outputs[name] if name in outputs else named[name]
+
+    def scores(self, name: str | None, *, logits: bool = False) -> Value:
+        """An output that a named loss can work on."""
+        value = self.output(name)
+        if value.dtype not in dtypes.FLOATS or value.container is not None:
+            raise ModelError(
+                f"The loss reads {value.name!r}, which is {dtypes.show(value.dtype)}, but needs a float tensor. "
+                f"Choose another `output`: the model has {', '.join(map(repr, self.program.outputs))}."
+            )
+        if not value.rank:
+            found = "has no declared rank" if value.rank is None else "is a scalar"
+            raise ModelError(
+                f"The loss reads {value.name!r}, which {found}, but needs [rows, ...]. "
+                "Declare its shape, or give no loss (loss=None) if it is the loss."
+            )
+        node = value.producer
+        while node is not None and node.op_type == "Identity":
+            node = node.input(0).producer
+        if logits and node is not None and node.op_type in ("Softmax", "Sigmoid"):
+            warnings.warn(
+                f"The loss takes logits, but {value.name!r} has been through {node.op_type}. "
+                f"Pass output={node.input(0).name!r}.",
+                stacklevel=2,
+            )
+        return value
+
+    def public_shape(self, value: Value) -> Shape | None:
+        """The value's shape in terms of the inputs' sizes, as far as inference or the model tells."""
+        if value.shape is None:
+            return None
+        stated = next((each.shape for each in self.program.source.graph.outputs if each.name == value.name), None)
+        hints = [None] * len(value.shape) if stated is None or len(stated) != len(value.shape) else list(stated)
+        public = {size for each in self.program.builder.inputs.values() for size in each.shape or ()}
+
+        def best(size: dims.Dim, hint: object) -> dims.Dim:
+            if isinstance(size, int) or size in public:
+                return size
+            named = Symbol(str(hint))
+            return named if named in public and not isinstance(hint, int) else dims.fresh("input")
+
+        return tuple(map(best, value.shape, hints))
+
+    def input(self, name: str, dtype: dtypes.DataType | None, shape: Shape | None) -> Value:
+        """A new input of the batch, or the one that has this name already."""
+        g = self.program.builder
+        if name not in g.inputs:
+            if name in g.named:
+                raise ModelError(f"The model already has a value {name!r}. Give the loss another `target` name.")
+            return g.add_input(name, Value(g, dtype, shape))
+        found = g.inputs[name]
+        if dims.shapes_differ(found.shape, shape):
+            raise ModelError(
+                f"The loss needs {name!r} to be {dims.show(shape)}, but an input of that name is "
+                f"{dims.show(found.shape)}. Give the loss another `target` name."
+            )
+        return found if dtype is None else found.astype(dtype)
+
+    def record(self, target: Target, output: Value) -> None:
+        self.targets.append(target)
+        self.outputs.append(output)
+
+    def target(self, target: Target, output: Value, dtype: dtypes.DataType | None) -> Value:
+        """The target for an output: of its shape, less the class axis if there is one."""
+
+        def fitted(shape: Shape | None) -> Shape | None:
+            if shape is None or target.kind != "classes":
+                return shape
+            return tuple(size for axis, size in enumerate(shape) if axis != target.axis % len(shape))
+
+        given = self.input(target.name, dtype, fitted(self.public_shape(output)))
+        self.record(target, output)
+        expected = idioms.shape_of(output)
+        if target.kind == "classes":
+            axis = target.axis % idioms.static_rank(output)
+            expected = output.builder.vector(expected[:axis], expected[axis + 1 :])
+        return self.sized(given, expected, fitted(output.shape), f"{target.name!r} does not fit {target.output!r}")
+
+    def sized(self, given: Value, expected: Value, shape: Shape | None, complaint: str) -> Value:
+        """`given`, but the run fails if it has another shape. ONNX Runtime does not compare named sizes."""
+        opaque = given.builder.node("Identity", [given]).output
+        opaque.shape = None if given.rank is None else dims.unknown(given.rank)
+        message = f"{SHAPE_COMPLAINT}{complaint}, and is never broadcast"
+        checked = idioms.require(opaque, ~idioms.shape_of(opaque).equal(expected), message)
+        checked.shape = shape
+        return checked

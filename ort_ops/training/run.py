@@ -1,0 +1,44 @@
+"""Everything about a training run that is not on the device."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_ops.passes.lora import Adapter
+from ort_ops.training.history import History
+from ort_ops.training.step import Graph
+
+
+@dataclass
+class Progress:
+    """Where `fit` is."""
+
+    epoch: int = 0  # how many are finished, over all calls
+    first_epoch: int | None = None  # where the unfinished call began
+    batch: int = 0  # how many of this epoch are used up
+    order: list[int | None] = field(default_factory=list)  # what decides this epoch's batches
+    loss_sum: float = 0.0
+    rows: int = 0
+    best_loss: float | None = None
+    epochs_since_best: int = 0
+
+
+@dataclass
+class Run:
+    model: ir.Model
+    step: Graph
+    evaluation: Callable[[], Graph]  # built when first needed
+    adapters: list[Adapter]
+    seed: int
+    sources: list[str]  # files that an export must not replace unasked
+    labels: list[str] | None = None
+    columns: list[str] | None = None  # of a table, in the order in which they feed the model
+    identity: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    progress: Progress = field(default_factory=Progress)
+    history: History = field(default_factory=History)
+    best: dict[str, np.ndarray] = field(default_factory=dict)  # the weights that early stopping would go back to
+    rescue_folder: Path | None = None  # where Ctrl-C saves if `fit` has no checkpoint folder

@@ -1,0 +1,248 @@
+"""Builds the training step, and its counterpart for evaluation."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import count
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ort_ops.autodiff.gradients import gradients
+from ort_ops.errors import ModelError
+from ort_ops.graph import dtypes, idioms
+from ort_ops.graph.builder import Builder
+from ort_ops.graph.export import live_nodes
+from ort_ops.graph.operator import ValueCheck
+from ort_ops.graph.value import Node, Value
+from ort_ops.passes import training_mode
+from ort_ops.passes.normalise import Program, normalise
+from ort_ops.passes.splice import splice, take_over
+from ort_ops.passes.straight_through import straight_through
+from ort_ops.runtime.state import NEXT
+from ort_ops.training import layout, optim, status
+from ort_ops.training.layout import LEARNING_RATE, SCHEDULE_STEPS, STEP, WEIGHT, Description
+from ort_ops.training.objective import RELEASED, Objective, Term
+from ort_ops.training.options import Options
+from ort_ops.training.plan import Plan, some
+
+_BAD_LOSS = "The loss is {found:g}. Look for NaN or infinity in the batch, or lower the learning rate."
+_BAD_GRADIENT = "The gradient of '{weight}' is not finite ({found:g}). Check the batch, or lower the learning rate."
+_NO_LENGTH = "The learning-rate schedule has no length. Give it `steps`, or call fit with data of known length."
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A model that holds no weights: the state and the frozen initializers are among its inputs."""
+
+    proto: onnx.ModelProto
+
+    @property
+    def description(self) -> Description:
+        return Description.from_metadata({entry.key: entry.value for entry in self.proto.metadata_props})
+
+    def link(self, model: ir.Model, state: Mapping[str, np.ndarray] | None = None) -> ir.Model:
+        """The graph with the model's frozen weights as constants, and `state` as its inputs' defaults."""
+        linked, batch = ir.serde.deserialize_model(self.proto), self.description.batch
+        for value in list(linked.graph.inputs):
+            name = str(value.name)
+            if state is not None and name in state:
+                value.const_value = ir.Tensor(state[name], name=name)
+            elif name not in batch and not layout.is_state(name):
+                value.const_value = model.graph.initializers[name].const_value
+                linked.graph.inputs.remove(value)
+            if value.const_value is not None:
+                linked.graph.register_initializer(value)
+        return linked
+
+
+def enter_training_mode(plan: Plan, options: Options) -> dict[Value, Value]:
+    """Make Dropout and BatchNormalization live. Returns the next value of each running statistic."""
+    g, streams = plan.program.builder, count()
+    _release_names(g)
+    step = g.input(STEP, "int64", [])
+    statistics: dict[Value, Value] = {}
+
+    def replace(node: Node) -> Sequence[Value] | None:
+        if node.op_type == "Dropout" and not node.domain:
+            live = options.dropout
+            return training_mode.dropout(node, step, options.seed, next(streams)) if live else _no_dropout(node)
+        if node in plan.batch_norms:
+            held = [node.input(3), node.input(4)]
+            latest = [statistics[each] if each in statistics else idioms.widen(each) for each in held]
+            output, *moved = training_mode.batch_norm(node, *latest)
+            statistics.update(zip(held, moved, strict=True))
+            return [output]
+        return straight_through(node) if plan.adapters else None
+
+    splice(g, replace)
+    return statistics
+
+
+def _no_dropout(node: Node) -> list[Value] | None:
+    if node.op_type != "Dropout" or node.domain:
+        return None
+    return [node.input(0), node.builder.Expand(True, idioms.shape_of(node.input(0)))]
+
+
+def _release_names(g: Builder) -> None:
+    """Free the names of a step's inputs and outputs, which the model may use inside."""
+    for name, value in list(g.named.items()):
+        if name in ("loss", "status", "means", "counts") or name.startswith((WEIGHT, layout.STATE, NEXT, "output/")):
+            if name in g.inputs or value in g.initializers:
+                raise ModelError(f"The model's input or weight {name!r} has a name that a step needs. Rename it.")
+            del g.named[name]
+            value.name = RELEASED + name
+            g.named[value.name] = value
+
+
+def _add_loss(program: Program, options: Options) -> tuple[Objective, list[Term], Value]:
+    objective = Objective(program, options.output)
+    terms = options.loss._terms(objective)
+    is_double = any(value.dtype == dtypes.DOUBLE for value in program.outputs.values())
+    loss = reduce(Value.__add__, (term.mean for term in terms)).astype(dtypes.DOUBLE if is_double else dtypes.FLOAT)
+    return objective, terms, loss
+
+
+def _value_checks(objective: Objective, loss: Value) -> list[ValueCheck]:
+    return [*status.node_checks(live_nodes(loss.builder.nodes, [loss])[0]), *objective.checks]
+
+
+def _as_state(g: Builder, values: Sequence[Value]) -> dict[str, np.ndarray]:
+    """Turn initializers into inputs `weight/<name>`. Half types get a float32 master, or updates would round away."""
+    initial = {}
+    with g.scope() as casts:
+        for value in values:
+            name, array = f"{WEIGHT}{value.name}", g.initializers.pop(value).numpy()
+            initial[name] = array.astype(np.float32, copy=False) if value.dtype in dtypes.HALVES else array
+            g.inputs.pop(str(value.name), None)
+            value.name = value.known = None
+            take_over(value, g.input(name, initial[name].dtype, array.shape).astype(value))
+    g.nodes[:0] = casts
+    return initial
+
+
+def _batch_inputs(g: Builder) -> list[str]:
+    """Settles the inputs that the caller feeds. An initializer that could be overridden becomes a constant."""
+    for name in [name for name, value in g.inputs.items() if value in g.initializers]:
+        del g.inputs[name]
+    return [name for name in g.inputs if not layout.is_state(name)]
+
+
+def _dropout_switches(model: ir.Model) -> list[str]:
+    def is_switch(value: ir.Value) -> bool:
+        uses = value.uses()
+        return bool(uses) and all(n.op_type == "Dropout" and i == 2 and n.graph is model.graph for n, i in uses)
+
+    return [str(value.name) for value in model.graph.inputs if is_switch(value) and not value.is_initializer()]
+
+
+def _finish(program: Program, outputs: Mapping[str, Value], description: Description) -> Graph:
+    g = program.builder
+    for name in description.unused:
+        del g.inputs[name]
+    g.metadata.update(description.to_metadata())
+    model = g.export(outputs)
+    for name, value in list(model.graph.initializers.items()):
+        if name in program.source.graph.initializers:
+            tensor = model.graph.initializers.pop(name).const_value
+            assert tensor is not None
+            value.type, value.shape, value.const_value = ir.TensorType(tensor.dtype), tensor.shape, None
+            model.graph.inputs.append(value)
+    model.ir_version = max(model.ir_version, program.source.ir_version)
+    return Graph(ir.serde.serialize_model(model))
+
+
+def differentiate(plan: Plan, loss: Value) -> dict[str, Value]:
+    """The gradient of each chosen weight that the loss depends on."""
+    found = gradients(loss, [entry.value for entry in plan.trained])
+    return {entry.name: each for entry, each in zip(plan.trained, found, strict=True) if each is not None}
+
+
+def explain_idle_weights(plan: Plan, reached: Collection[str], forward: Collection[Value | None]) -> None:
+    if not plan.trained:
+        raise ModelError(
+            "Nothing is left to train. `ort-ops check MODEL` lists the weights; name a constant in `trainable` to "
+            "train it all the same, or use `lora` if the model is quantised."
+        )
+    idle = [entry for entry in plan.trained if entry.name not in reached]
+    if not reached:
+        raise ModelError(f"The loss does not depend on {some(e.name for e in idle)}. Check `output` and `trainable`.")
+    if cut_off := [entry.name for entry in idle if entry.value in forward]:
+        warnings.warn(
+            f"No gradient reaches {some(cut_off)}, which will not train: it stops at a step such as Round or ArgMax.",
+            stacklevel=5,
+        )
+
+
+def build_step(plan: Plan, options: Options) -> tuple[Graph, dict[str, np.ndarray]]:
+    """The step and its initial state. This uses up the plan's program."""
+    program, g, chain = plan.program, plan.program.builder, options.optimizer
+    statistics = enter_training_mode(plan, options)
+    objective, _, loss = _add_loss(program, options)
+    forward = live_nodes(g.nodes, [loss])[1]
+    checks = _value_checks(objective, loss)
+    found = {name: idioms.widen(each) for name, each in differentiate(plan, loss).items()}
+    explain_idle_weights(plan, found, forward)
+
+    # A layer that the loss does not read keeps its statistics.
+    followed = [node.input(index) for node in plan.batch_norms if node.output in forward for index in (3, 4)]
+    moved = {f"{WEIGHT}{value.name}": statistics[value] for value in followed}
+    trained = [entry.value for entry in plan.trained if entry.name in found]
+    initial = _as_state(g, [*trained, *dict.fromkeys(followed)])
+    optimiser_state = chain.initial_state({name: initial[WEIGHT + name] for name in found})
+    for name, array in optimiser_state.items():
+        g.input(name, array.dtype, array.shape)
+    initial |= {STEP: np.array(0, np.int64), **optimiser_state}
+    state = {name: g.inputs[name] for name in initial}
+
+    if SCHEDULE_STEPS in state:
+        length = state[SCHEDULE_STEPS].reshape(1)
+        checks.append(ValueCheck(_NO_LENGTH, length < 1, length))
+    checks.append(status.finite_check(_BAD_LOSS, [loss]))
+    checks.append(status.finite_check(_BAD_GRADIENT, list(found.values())))
+    if moved:
+        checks.append(status.finite_check("A running statistic is {found:g}. Check the batch.", list(moved.values())))
+    verdict = status.combine(g, checks)
+
+    unused = _dropout_switches(plan.model)
+    batch = [name for name in _batch_inputs(g) if name not in unused]
+    go = verdict[0].equal(0)
+    if rows := [idioms.size_of(g.inputs[name], 0) for name in batch if g.inputs[name].rank]:
+        go = go & (g.vector(*rows).sum() > 0)
+    update = optim.Update(state, {entry.name: entry.names for entry in plan.initializers}, found, state[LEARNING_RATE])
+    after = optim.either(go, state, lambda: {STEP: state[STEP] + 1, **moved, **chain.changes(update)})
+
+    messages = [check.message for check in checks]
+    description = Description(batch, unused, objective.targets, list(found), messages, chain.batches_per_update)
+    outputs = {"loss": loss, "status": verdict, **{NEXT + name: value for name, value in after.items()}}
+    return _finish(program, outputs, description), initial
+
+
+def build_evaluation(model: ir.Model, options: Options, state_names: Collection[str]) -> Graph:
+    """The loss in inference mode, on the step's weights.
+
+    `means` and `counts` hold an entry for each term of the loss, and `output/<i>` is what target i is compared with.
+    """
+    program = normalise(model)
+    g = program.builder
+    _release_names(g)
+    splice(g, _no_dropout)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # building the step gave them already
+        objective, terms, loss = _add_loss(program, options)
+    checks = _value_checks(objective, loss)
+    outputs = {
+        "status": status.combine(g, checks),
+        "means": g.Concat(*(term.mean.reshape(1) for term in terms), axis=0),
+        "counts": g.Concat(*(term.count.reshape(1) for term in terms), axis=0),
+        **{f"output/{index}": g.Identity(idioms.widen(value)) for index, value in enumerate(objective.outputs)},
+    }
+    _as_state(g, [value for value in g.initializers if f"{WEIGHT}{value.name}" in state_names])
+    unused = _dropout_switches(model)
+    batch = [name for name in _batch_inputs(g) if name not in unused]
+    return _finish(program, outputs, Description(batch, unused, objective.targets, [], [c.message for c in checks]))

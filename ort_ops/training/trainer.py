@@ -1,0 +1,208 @@
+"""The Trainer."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from functools import cache, partial, total_ordering
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_ops.errors import InputError
+from ort_ops.graph import files
+from ort_ops.passes import edits, lora, lower
+from ort_ops.training import arguments, checkpoint, layout, loop, writing
+from ort_ops.training import labels as labelling
+from ort_ops.training import metrics as measuring
+from ort_ops.training.data import sources
+from ort_ops.training.history import History
+from ort_ops.training.options import Options
+from ort_ops.training.plan import make_plan
+from ort_ops.training.run import Run
+from ort_ops.training.step import build_evaluation, build_step
+from ort_ops.training.stepper import Stepper
+
+
+@total_ordering
+class StepLoss:
+    """A step's loss, before its update. `float(loss)` gives the number; it also formats and compares as one."""
+
+    def __init__(self, value: float) -> None:
+        self._value = value
+
+    def __float__(self) -> float:
+        return self._value
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec)
+
+    def __repr__(self) -> str:
+        return repr(float(self))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(float(self), dtype)
+
+    def __eq__(self, other: Any) -> bool:
+        return float(self) == other
+
+    def __lt__(self, other: Any) -> bool:
+        return float(self) < other
+
+
+class Trainer:
+    """Trains a model, keeping its weights and the optimiser's state on the device.
+
+    `options` are those of `training_model`. `labels` names the classes in order. `threads` limits the
+    CPU threads, and `providers` goes to ONNX Runtime.
+    """
+
+    def __init__(
+        self,
+        model: files.ModelSource,
+        backend: str = "auto",
+        *,
+        labels: Iterable[object] | None = None,
+        threads: int | None = None,
+        providers: Any = None,
+        **options: Any,
+    ) -> None:
+        chosen = Options.of(options)
+        plan = make_plan(model, chosen)
+        plan.warn()
+        step, state = build_step(plan, chosen)
+        evaluation = cache(partial(build_evaluation, plan.model, chosen, set(state)))
+        run = Run(plan.model, step, evaluation, plan.adapters, chosen.seed, plan.sources)
+        self._start(run, state, backend, threads, providers)
+        labelled = self._stepper.inputs.labelled
+        if labels is not None:
+            run.labels = labelling.checked(labels, labelled)
+        elif labelled is not None:
+            run.labels = labelling.stored(plan.model.metadata_props, labelled)
+
+    def _start(self, run: Run, state: dict[str, np.ndarray], backend: str, threads: int | None, providers: Any) -> None:
+        threads = None if threads is None else arguments.whole("threads", threads, 1)
+        self._run, self._stepper = run, Stepper(run, state, backend, threads, providers)
+        self._sources = sources.Opener(self._stepper.inputs, run)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], backend: str = "auto", *, threads: int | None = None, providers: Any = None
+    ) -> Trainer:
+        """The trainer that `save` wrote to this folder, on any back end."""
+        trainer = cls.__new__(cls)
+        trainer._start(*checkpoint.load(Path(path)), backend, threads, providers)
+        return trainer
+
+    @property
+    def backend(self) -> str:
+        """The back end in use; never "auto"."""
+        return self._stepper.backend
+
+    @property
+    def steps(self) -> int:
+        """How many batches have been trained on."""
+        return self._stepper.steps
+
+    @property
+    def labels(self) -> list[str] | None:
+        """The names of the classes, in the order of their numbers, if they have names."""
+        return None if self._run.labels is None else list(self._run.labels)
+
+    @property
+    def history(self) -> History:
+        """What all calls of `fit` measured."""
+        return self._run.history
+
+    @property
+    def lr(self) -> float:
+        """The learning rate, before any schedule scales it. It can be set between steps."""
+        return float(self._stepper.state.read(layout.LEARNING_RATE))
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self._stepper.state.write(layout.LEARNING_RATE, np.array(arguments.number("lr", rate)))
+
+    def step(self, batch: Any) -> StepLoss:
+        """Train on one batch: a dict of arrays by input name, or a tuple in the inputs' order.
+
+        A bad batch changes nothing. Its error comes by the next `float(loss)`, `weights`, `save` or `export`.
+        """
+        return StepLoss(self._stepper.step(batch)[0])
+
+    def fit(
+        self,
+        data: Any,
+        epochs: int = 1,
+        batch_size: int = 32,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        validation: Any = None,
+        metrics: measuring.Metrics = (),
+        patience: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        progress: bool | None = None,
+    ) -> History:
+        """Train for `epochs` more epochs; after an unfinished call, go on with that one instead.
+
+        `data` is a dict or tuple of arrays, a file, an iterable of batches, or a function from the epoch's
+        number to such an iterable. `validation` is any of these, or the share of the rows to hold out.
+        `patience` stops after so many epochs without a better validation loss, and keeps the best weights.
+        The folder `checkpoint` is saved to after each epoch, every `checkpoint_every` steps, and on Ctrl-C.
+        """
+        epochs = arguments.whole("epochs", epochs)
+        batching = sources.Batching(arguments.whole("batch_size", batch_size, 1), bool(shuffle), bool(drop_last))
+        if patience is not None and arguments.whole("patience", patience, 1) and validation is None:
+            raise InputError("`patience` watches the validation loss, so it needs `validation`.")
+        if checkpoint_every is not None and arguments.whole("checkpoint_every", checkpoint_every, 1) and not checkpoint:
+            raise InputError("`checkpoint_every` needs `checkpoint`, the folder to save to.")
+        chosen = measuring.choose(metrics, self._stepper.inputs.targets)
+        training, held_out = self._sources.open_pair(data, validation)
+        training.check(batching, passes=epochs * (2 if chosen and held_out is None else 1))
+        if held_out is not None:
+            held_out.check(batching.in_order(), passes=epochs)
+        folder = None if checkpoint is None else Path(checkpoint)
+        loop.Loop(
+            self._stepper, training, held_out, epochs, batching, chosen, patience, folder, checkpoint_every, progress
+        ).fit()
+        return self.history
+
+    def evaluate(self, data: Any, batch_size: int = 32, *, metrics: measuring.Metrics = ()) -> dict[str, float]:
+        """The loss and metrics over all of `data`, in inference mode."""
+        batching = sources.Batching(arguments.whole("batch_size", batch_size, 1))
+        chosen, source = measuring.choose(metrics, self._stepper.inputs.targets), self._sources.open(data)
+        source.check(batching, passes=1)
+        return measuring.evaluate(self._stepper, (batch for batch, _ in source.batches(batching, 0)), chosen)
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """Copies of the initializers that training changes, running statistics and adapters included."""
+        stored = self._run.model.graph.initializers
+        tensors = {name: value.const_value for name, value in stored.items() if value.const_value is not None}
+        return {name: a.astype(tensors[name].dtype.numpy(), copy=False) for name, a in self._stepper.weights().items()}
+
+    def export(self, path: files.Destination | None = None, *, overwrite: bool = False) -> Any:
+        """The model with its new weights, in inference mode: written to `path`, or else returned as a ModelProto.
+
+        Replacing the file that the model came from takes `overwrite=True`.
+        """
+        run = self._run
+        if path is not None:
+            writing.check_destination(path, () if overwrite else run.sources, ", or pass overwrite=True")
+            if writing.overwritten(path, run.sources):
+                ir.external_data.load_to_model(run.model)  # its frozen weights are about to go
+        model, weights = run.model.clone(), self._stepper.weights()
+        for name, array in weights.items():
+            edits.set_contents(model.graph.initializers[name], array)
+        lora.merge_adapters(model, run.adapters, weights)
+        if run.labels is not None:
+            model.metadata_props[labelling.METADATA_KEY] = json.dumps(run.labels)
+        return files.deliver(lower.with_functions(model) if lower.uses_our_operators(model) else model, path)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint to this folder. One that is there stays whole until the new one is."""
+        loop.save(self._stepper, Path(path))

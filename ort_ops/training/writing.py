@@ -1,0 +1,68 @@
+"""Writes files so that nothing is lost: never half a file, and never over an input."""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import onnx_ir as ir
+
+from ort_ops.errors import InputError
+from ort_ops.graph import files
+
+
+def files_of(source: files.ModelSource, model: ir.Model) -> list[str]:
+    """The files that a model was read from."""
+    own = [source] if isinstance(source, str | os.PathLike) else []
+    data = {tensor.path for tensor in files.external_tensors(model)}
+    return [str(Path(path).absolute()) for path in (*own, *sorted(data))]
+
+
+def overwritten(path: files.Destination, inputs: Iterable[files.Destination]) -> str | None:
+    """The input that a model written to `path` would replace, under whatever name."""
+    written = [each for each in (Path(path), Path(f"{path}.data")) if each.exists()]
+    return next((str(each) for each in inputs if Path(each).exists() and any(p.samefile(each) for p in written)), None)
+
+
+def check_destination(path: files.Destination, inputs: Iterable[files.Destination], remedy: str = "") -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"A path is needed, but this is a {type(path).__name__}.")
+    if (clash := overwritten(path, inputs)) is not None:
+        raise InputError(f"Writing '{path}' would overwrite the input '{clash}'. Choose another name{remedy}.")
+    folder = Path(path).absolute().parent
+    if Path(path).is_dir():
+        raise InputError(f"Cannot write '{path}': it is a folder. Name a file.")
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"Cannot write '{path}': the folder '{folder}' is missing or read-only.")
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    with suppress(PermissionError):  # Windows cannot open a folder
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write '{path}': {error.strerror or error}. Check the folder and its space.") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file in one step."""
+    staged = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    with reporting(path):
+        try:
+            staged.write_text(text, encoding="utf-8")
+            sync(staged)
+            staged.replace(path)
+        finally:
+            staged.unlink(missing_ok=True)
+        sync(path.parent)
