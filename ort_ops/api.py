@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ort_ops.autodiff.containers import flatten, is_sequence, unflatten
-from ort_ops.autodiff.gradients import gradients, or_zeros
+from ort_ops.autodiff.containers import is_sequence, unflatten
+from ort_ops.autodiff.gradients import gradients, or_zeros, seed_input
 from ort_ops.errors import ModelError
-from ort_ops.graph import files, idioms
+from ort_ops.graph import files
 from ort_ops.passes import lower as lowering
 from ort_ops.passes.normalise import normalise
 from ort_ops.passes.weights import trainable_initializers
@@ -30,7 +30,7 @@ def grad(
     g = program.builder
     target = program.find(next(iter(program.outputs), "") if of is None else of, "`of`")
     if wrt is None:
-        sources = trainable_initializers(g)
+        sources = trainable_initializers(g, program.source)
     else:
         sources = [program.find(name, "`wrt`") for name in dict.fromkeys([wrt] if isinstance(wrt, str) else wrt)]
     if not sources:
@@ -39,11 +39,7 @@ def grad(
     for position, name in enumerate(names):
         if name in g.named or (output_grad and position < len(sources) and name == names[-1]):
             raise ModelError(f"The name {name!r} is already in use. Choose another `suffix` than {suffix!r}.")
-    seed = None
-    if output_grad:
-        given = g.add_input(names.pop(), target.like())
-        message = f"{given.name} needs the shape of {target.name}"
-        seed = flatten(given) if is_sequence(target) else idioms.require_shape(given, target, message)
+    seed = seed_input(target, names.pop()) if output_grad else None
     found = or_zeros(target, sources, gradients(target, sources, seed))
     found = [unflatten(each, value) if is_sequence(value) else each for each, value in zip(found, sources, strict=True)]
     return files.deliver(program.export({**program.outputs, **dict(zip(names, found, strict=True))}), path)

@@ -7,7 +7,6 @@ then add, and pass through control flow, like any tensor. That of an optional is
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ort_ops.errors import GradientError
 from ort_ops.graph import idioms
 from ort_ops.graph.value import Value
 
@@ -36,7 +35,12 @@ def _filled(value: Value, number: int) -> Value:
     if is_sequence(value):
         return idioms.full(value.builder.vector(sizes(value).sum()), number, value)
     if value.container is not None:
-        raise GradientError("it needs the gradient of an optional that may be empty; unwrap the optional first")
+        g = value.builder
+        branches = {
+            "then_branch": lambda: [_filled(g.OptionalGetElement(value), number)],
+            "else_branch": lambda: [g.operand([], like=value)],
+        }
+        return g.node("If", [g.OptionalHasElement(value)], branches).output
     return idioms.full(idioms.shape_of(value), number, value)
 
 

@@ -70,9 +70,9 @@ def backward(nodes: Sequence[Node], seeds: Iterable[tuple[Value, Value | None]],
             elif not problems:  # after a problem, the stand-ins below may be what it stumbled on
                 raise GradientError(f"The gradient of {node} could not be built. {error}") from error
             gradients = [value if want else None for value, want in zip(operands, wanted, strict=True)]
-        for value, gradient in zip(operands, gradients, strict=True):
-            if value is not None and gradient is not None:
-                terms.setdefault(value, []).append(gradient)
+        for operand, gradient in zip(operands, gradients, strict=True):
+            if operand is not None and gradient is not None:
+                terms.setdefault(operand, []).append(gradient)
     if problems:
         raise Blocked(problems[::-1])
     return [total(value) for value in wrt]

@@ -32,7 +32,7 @@ def _body(schema: onnx.defs.OpSchema, node: Node, attributes: dict[str, ir.Attr]
         return schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     proto.input.extend("" if value is None else f"in{index}" for index, value in enumerate(node.inputs))
-    proto.output.extend("" if index in node.blank else f"out{index}" for index in range(len(node.outputs)))
+    proto.output.extend(f"out{index}" for index in range(len(node.outputs)))
     proto.attribute.extend(map(ir.serde.serialize_attribute, attributes.values()))
     types = [
         (onnx.TypeProto() if value is None else type_protos.write(value)).SerializeToString() for value in node.inputs
@@ -53,7 +53,7 @@ def expand(node: Node) -> Sequence[Value | None]:
     body = _body(schema, node, attributes)
     if not body:
         raise GradientError("ONNX gives no function body for these inputs; declare the model's input types and shapes")
-    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(body))
-    return Importer(node.builder, node.builder.opsets[""]).call(
-        function, node.inputs, attributes, node.name or node.op_type
-    )
+    proto = onnx.FunctionProto.FromString(body)
+    del proto.output[len(node.outputs) :]  # a body lists optional outputs even where it does not make them
+    importer = Importer(node.builder, node.builder.opsets[""])
+    return importer.call(ir.serde.deserialize_function(proto), node.inputs, attributes, node.name or node.op_type)

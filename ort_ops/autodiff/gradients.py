@@ -3,20 +3,40 @@
 import warnings
 from collections.abc import Sequence
 
-from ort_ops.autodiff.containers import unit_gradient, zero_gradient
+from ort_ops.autodiff.containers import flatten, is_sequence, unit_gradient, zero_gradient
 from ort_ops.autodiff.engine import backward
 from ort_ops.errors import ModelError
-from ort_ops.graph import dtypes
+from ort_ops.graph import dims, dtypes, idioms
 from ort_ops.graph.value import Value
+
+
+def check_differentiable(value: Value) -> None:
+    if value.container is not None and not is_sequence(value):
+        raise ModelError(f"'{value.name}' is an optional or a map. Choose the tensor or sequence inside it.")
+    if dtypes.is_exact(value.dtype):
+        raise ModelError(
+            f"'{value.name}' has type {dtypes.show(value.dtype)}, but only floats have gradients. Choose another."
+        )
+
+
+def seed_input(of: Value, name: str) -> Value:
+    """Add an input for the gradient of `of`. Feeding it another shape fails, rather than broadcasts."""
+    check_differentiable(of)
+    given = of.builder.add_input(name, of.like())
+    if is_sequence(of):
+        return flatten(given)
+    # ONNX Runtime enforces an input's constant sizes, but not its named ones.
+    unverified = of.builder.node("Identity", [given]).output
+    unverified.shape = of.shape and tuple(size if isinstance(size, int) else dims.fresh() for size in of.shape)
+    seed = idioms.require_shape(unverified, of, f"{name} needs the shape of {of.name}")
+    seed.shape = of.shape
+    return seed
 
 
 def gradients(of: Value, wrt: Sequence[Value], seed: Value | None = None) -> list[Value | None]:
     """The gradient of the sum of `of`, or of `of` weighted by `seed`, for each of `wrt`; None for zero."""
     for value in (of, *wrt):
-        if dtypes.is_exact(value.dtype):
-            raise ModelError(
-                f"'{value.name}' has type {dtypes.show(value.dtype)}, but only floats have gradients. Choose another."
-            )
+        check_differentiable(value)
     nodes = list(of.builder.nodes)
     return backward(nodes, [(of, unit_gradient(of) if seed is None else seed)], wrt)
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ort_ops.autodiff.windows import flatten_image
 from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.idioms import size_of
@@ -40,7 +42,7 @@ def taps(coordinate: Value, mode: str) -> Taps:
     floor = g.Floor(point)
     t, first = point - floor, floor.astype(dtypes.INT64)
     if mode == "linear":
-        return Taps(first + [0, 1], g.Concat(1 - t, t, axis=-1))
+        return Taps(first + np.arange(2), g.Concat(1 - t, t, axis=-1))
 
     def near(distance: Value) -> Value:
         return (distance * (_CUBIC + 2) - (_CUBIC + 3)) * distance * distance + 1
@@ -48,7 +50,7 @@ def taps(coordinate: Value, mode: str) -> Taps:
     def far(distance: Value) -> Value:
         return (((distance - 5) * distance + 8) * distance - 4) * _CUBIC
 
-    return Taps(first + [-1, 0, 1, 2], g.Concat(far(1 + t), near(t), near(1 - t), far(2 - t), axis=-1))
+    return Taps(first + np.arange(-1, 3), g.Concat(far(1 + t), near(t), near(1 - t), far(2 - t), axis=-1))
 
 
 def weighted_pixels(x: Value, image_of_point: Value, per_axis: Sequence[Taps]) -> Value:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ort_ops.errors import GradientError
 from ort_ops.graph import contents, dtypes, idioms
 from ort_ops.graph.idioms import shape_of
 from ort_ops.graph.value import Node, Value
@@ -61,9 +62,9 @@ class Windows:
         extra = contents.integers(self.image + self.before * 2 - self.covered)
         if extra is None and set(self.strides) == {1} and before == contents.integers(self.after):
             extra = [0] * self.rank
-        if before is not None and extra is not None and min(before) >= 0:
-            if all(0 <= amount < stride for amount, stride in zip(extra, self.strides, strict=True)):
-                return g.ConvTranspose(per_window, kernel, pads=before * 2, output_padding=extra, **attributes)
+        fits = extra and all(0 <= amount < stride for amount, stride in zip(extra, self.strides, strict=True))
+        if fits and before is not None:
+            return g.ConvTranspose(per_window, kernel, pads=before * 2, output_padding=extra, **attributes)
         whole = g.ConvTranspose(per_window, kernel, **attributes)
         return idioms.pad(whole, -self.before, self.image + self.before - self.covered, range(2, 2 + self.rank))
 
@@ -91,10 +92,25 @@ def of_node(node: Node, image: Value, windows: Value, kernel: Value) -> Windows:
 
     strides, dilations = (node.attribute(name) or [1] * rank for name in ("strides", "dilations"))
     before, after = g.constant(pads[:rank], dtypes.INT64), g.constant(pads[rank:], dtypes.INT64)
+    kernel = g.vector(node.attribute("kernel_shape") or kernel)
     result = Windows(sizes(image), sizes(windows), kernel.reshape(rank), strides, dilations, before, after)
     if node.attribute("auto_pad") in ("SAME_UPPER", "SAME_LOWER"):
+        if node.op_type != "ConvTranspose":
+            _refuse_skipped_borders(result)
         share_padding(result, result.covered - result.image, odd_goes_after=node.attribute("auto_pad") == "SAME_UPPER")
     return result
+
+
+def _refuse_skipped_borders(windows: Windows) -> None:
+    """Where SAME windows leave two or more elements uncovered, ONNX Runtime's kernels each crop differently."""
+    uncovered = contents.integers(windows.image - windows.covered)
+    kernel = contents.integers(windows.kernel) or [1] * windows.rank
+    if uncovered is None:
+        uncovered = [stride - size for stride, size in zip(windows.strides, kernel, strict=True)]
+    if max(uncovered) > 1:
+        raise GradientError(
+            "runtimes disagree on SAME padding where the stride outruns the kernel; give `pads` instead"
+        )
 
 
 def share_padding(windows: Windows, total: Value, odd_goes_after: bool) -> None:

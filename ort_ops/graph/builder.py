@@ -71,8 +71,8 @@ class Builder:
     def op(self, op_type: str, *inputs: Any, domain: str = "", name: str | None = None, **attributes: Any) -> Value:
         """Add a node and return its first output. Numbers, lists and arrays become constants."""
         output = self.node(op_type, inputs, attributes, domain=domain, name=name).output
-        if (folded := contents.integers(output)) is not None:
-            return self.constant(np.array(folded).reshape(np.shape(output.known)), output.dtype)
+        if output.known is not None and contents.integers(output) is not None:
+            return self.constant(output.known, output.dtype)
         return output
 
     def __getattr__(self, op_type: str) -> Callable[..., Value]:

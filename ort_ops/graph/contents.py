@@ -81,7 +81,13 @@ def _reshaped(node: Node, data: np.ndarray, *_: Any) -> np.ndarray:
 
 
 def _range(node: Node, *bounds: np.ndarray) -> np.ndarray:
-    return np.arange(*map(_whole, bounds)).astype(object)
+    return np.array(range(*(bound.item() for bound in bounds)), dtype=object)
+
+
+def _scatter(node: Node, data: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray | None:
+    result = data.copy()
+    result[_whole(indices)] = updates
+    return result if data.ndim == 1 and node.attribute("reduction") == "none" else None
 
 
 def _where(node: Node, *arrays: np.ndarray) -> Any:
@@ -118,6 +124,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "Concat": lambda node, *parts: np.concatenate(parts, axis=node.attribute("axis")),
     "Gather": lambda node, data, indices: np.take(data, _whole(indices), axis=node.attribute("axis")),
     "Slice": _slice,
+    "ScatterElements": _scatter,
     "Range": _range,
     "Expand": lambda node, data, shape: np.broadcast_to(data, _whole(np.array(node.output.shape, dtype=object))),
     "ConstantOfShape": lambda node, shape: np.full(_whole(shape), node.attribute("value").numpy().item(), dtype=object),

@@ -50,7 +50,8 @@ def of_input(size: object) -> Dim:
 
 
 def _factorise(dims: Iterable[Dim]) -> tuple[int, list[Symbol]]:
-    scale, factors = 1, []
+    scale = 1
+    factors: list[Symbol] = []
     for dim in dims:
         if isinstance(dim, Symbol):
             scale *= dim.scale

@@ -127,7 +127,9 @@ def pad(x: Value, before: Any, after: Any, axes: Any = None) -> Value:
     axes = arange(shape_of(before)) if axes is None else g.vector(axes)
     # ONNX Runtime's Pad goes wrong when it crops more than there is, so growing comes first.
     if amounts is None or max(amounts) > 0:
-        x = g.Pad(x, g.Max(g.vector(before, after), 0), None, axes)
+        # Its optimiser breaks a Pad that has `axes` and follows a Transpose, so every axis is listed.
+        every = [g.ScatterElements(repeated(0, rank_of(x)), axes, g.Max(side, 0)) for side in (before, after)]
+        x = g.Pad(x, g.vector(*every))
     if amounts is None or min(amounts) < 0:
         x = g.Slice(x, g.Max(-before, 0), g.Where(after < 0, after, END), axes)
     return x
@@ -138,3 +140,10 @@ def swap_last_axes(x: Value) -> Value:
         return x.transpose(*range(x.rank - 2), x.rank - 1, x.rank - 2)
     stack = x.reshape(product(shape_of(x, 0, -2)), shape_of(x, -2)).transpose(0, 2, 1)
     return stack.reshape(shape_of(x, 0, -2), size_of(x, -1), size_of(x, -2))
+
+
+def with_rank(x: Any, rank: int) -> Any:
+    """`x` (or None), of which an operator's definition says that it has this rank."""
+    if x is None or x.rank is not None:
+        return x
+    return x.reshape(shape_of(x).reshape(rank))

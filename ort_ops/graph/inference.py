@@ -5,6 +5,7 @@ loses a symbol that a gradient needs in order to prove that nothing was broadcas
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx
@@ -76,7 +77,7 @@ def _slice(node: Node) -> Shape | None:
     shape, starts, ends = node.input(0).shape, _sizes(node.input(1)), _sizes(node.input(2))
     if shape is None:
         return None
-    axes = contents.integers(node.optional(3)) if node.optional(3) is not None else starts and range(len(starts))
+    axes: Any = contents.integers(node.optional(3)) if node.optional(3) is not None else starts and range(len(starts))
     if axes is None or starts is None or ends is None:
         return dims.unknown(len(shape))
     steps = _sizes(node.input(4)) if node.optional(4) is not None else [1] * len(starts)
@@ -187,11 +188,17 @@ def _infer_other(node: Node, schema: onnx.defs.OpSchema) -> None:
     elif output.shape is None and (rank := _rank_despite_unknown_operands(node)) is not None:
         for each in node.outputs:
             each.shape = dims.unknown(rank)
-    elif node.op_type in _POOLS and node.attribute("ceil_mode") and output.shape:
-        # ONNX and ONNX Runtime disagree on whether a last window may start in the padding.
-        shape = (*output.shape[:2], *dims.unknown(len(output.shape) - 2))
+    elif _sizes_are_disputed(node) and output.shape and (rank := node.input(0).rank):
+        shape = (*output.shape[:2], *dims.unknown(rank - 2))
         for each in node.outputs:
             each.shape = shape
+
+
+def _sizes_are_disputed(node: Node) -> bool:
+    """Whether ONNX may infer other spatial sizes than ONNX Runtime computes."""
+    if node.op_type not in (*_POOLS, "ConvTranspose"):
+        return False
+    return bool(node.attribute("ceil_mode") or node.attribute("output_shape") or node.attribute("auto_pad") != "NOTSET")
 
 
 def infer(node: Node, schema: onnx.defs.OpSchema) -> None:

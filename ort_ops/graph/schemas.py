@@ -29,9 +29,9 @@ def defaults(op_type: str, domain: str, version: int | None) -> dict[str, Any]:
 
 @cache
 def input_kinds(op_type: str, domain: str, version: int | None) -> tuple[str, ...]:
-    """The type parameter of each input; the last stands for any further ones."""
+    """The type parameter of each input, or "" if it ties nothing; the last stands for any further inputs."""
     schema = find(op_type, domain, version)
-    return tuple(parameter.type_str for parameter in schema.inputs) if schema else ()
+    return tuple(formal.type_str * formal.is_homogeneous for formal in schema.inputs) if schema else ()
 
 
 def attribute(name: str, value: Any, schema: onnx.defs.OpSchema | None) -> ir.Attr:
@@ -41,7 +41,8 @@ def attribute(name: str, value: Any, schema: onnx.defs.OpSchema | None) -> ir.At
         return ir.AttrTensor(name, ir.tensor(value))
     if isinstance(value, np.generic):
         value = value.item()
-    kind = _KINDS(int(schema.attributes[name].type)) if schema and name in schema.attributes else None
+    declared: Any = schema.attributes.get(name) if schema else None
+    kind = None if declared is None else _KINDS(int(declared.type))
     if kind == _KINDS.FLOAT or (kind is None and isinstance(value, float)):
         with np.errstate(over="ignore"):
             return ir.AttrFloat32(name, float(np.float32(value)))  # the value that a saved file will hold

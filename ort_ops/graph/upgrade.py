@@ -85,7 +85,7 @@ def _grid_sample(call: Call) -> None:
 
 
 def _dft(call: Call) -> None:
-    call.inputs = [*call.inputs, None][:2] + [call.take("axis", 1)]
+    call.inputs = [*[*call.inputs, None][:2], call.take("axis", 1)]
 
 
 def _scan(call: Call) -> None:

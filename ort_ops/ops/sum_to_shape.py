@@ -15,9 +15,8 @@ from ort_ops.graph.value import Node, Value
 def sum_to_shape(x: Value, shape: Value) -> Value:
     """Sum over the axes along which `shape` broadcasts to the shape of `x`."""
     wanted = _target(shape)
-    if x.shape is not None and wanted is not None and len(wanted) <= len(x.shape):
-        if x.shape == (*[1] * (len(x.shape) - len(wanted)), *wanted):
-            return x.reshape(shape)
+    if x.shape is not None and wanted is not None and x.shape == (*[1] * (len(x.shape) - len(wanted)), *wanted):
+        return x.reshape(shape)
     return SUM_TO_SHAPE(x, shape)[0]
 
 
@@ -53,9 +52,12 @@ def _decompose(x: Value, shape: Value) -> list[Value]:
     padded = g.vector(idioms.repeated(1, idioms.rank_of(x) - idioms.shape_of(shape)), shape)
     sizes = _target(padded)
     axes: Any = g.NonZero(padded.equal(1))[0]
-    if sizes is not None and x.shape is not None:
-        if all(isinstance(kept, int) or kept == size for kept, size in zip(sizes, x.shape, strict=True)):
-            axes = [axis for axis, kept in enumerate(sizes) if kept == 1]
+    if (
+        sizes
+        and x.shape
+        and all(isinstance(kept, int) or kept == size for kept, size in zip(sizes, x.shape, strict=True))
+    ):
+        axes = [axis for axis, kept in enumerate(sizes) if kept == 1]
     total = g.ReduceSum(x.astype(dtypes.DOUBLE), axes, noop_with_empty_axes=1)  # a long float32 ReduceSum drifts
     return [total.reshape(shape)]
 

@@ -11,7 +11,7 @@ from ort_ops.passes.normalise import normalise
 
 
 def uses_our_operators(model: ir.Model) -> bool:
-    graphs = (model.graph, *model.functions.values())
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
     return any(node.domain in DOMAINS for graph in graphs for node in graph.all_nodes())
 
 

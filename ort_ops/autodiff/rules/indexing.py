@@ -1,6 +1,7 @@
 """Gathering and scattering. Gradients of repeated indices add up, always in the same order."""
 
 from ort_ops.autodiff.rules.layout import by_positions, scatter_flat
+from ort_ops.autodiff.rules.reductions import product_of_others
 from ort_ops.errors import GradientError
 from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.idioms import masked, reshape_like, shape_of, size_of
@@ -109,9 +110,7 @@ def scatter(node: Node, dy: Value) -> Gradients:
         share = dy / (data_wins + add_up(update_wins))
         return [share * data_wins, None, at_updates(share) * update_wins]
     if reduction == "mul":
-        is_zero = updates.equal(0)
-        nonzero, zeros = g.Where(is_zero, 1, updates), is_zero.astype(dy)
-        others = masked(at_updates(again(data, nonzero)) / nonzero, at_updates(add_up(zeros)).equal(zeros))
+        others = product_of_others(updates, lambda x: at_updates(add_up(x)), lambda x: at_updates(again(data, x)))
         return [dy * again(idioms.ones_like(data), updates), None, at_updates(dy) * others]
     raise GradientError(f"no gradient rule for the reduction {reduction!r}")
 

@@ -132,3 +132,12 @@ def local_response_normalization(node: Node) -> list[Value]:
     shifted = [squares[:, start : size_of(x, 1) + start] for start in range(size)]
     divisor = sum(shifted[1:], shifted[0]) * (node.attribute("alpha") / size) + node.attribute("bias")
     return [(x * divisor ** -node.attribute("beta")).astype(node.input(0))]
+
+
+@expansion("MeanVarianceNormalization")
+def mean_variance_normalization(node: Node) -> list[Value]:
+    """ONNX's own body subtracts squared means, which loses the gradient to rounding."""
+    g, x, axes = node.builder, widen(node.input(0)), list(node.attribute("axes"))
+    deviation = x - x.mean(axes, keepdims=True)
+    std = g.ReduceL2(deviation, axes) / g.Sqrt(idioms.scalar(idioms.product(shape_of(x)[axes])).astype(x))
+    return [(deviation / (std + 1e-9)).astype(node.input(0))]

@@ -7,6 +7,7 @@ import ml_dtypes
 from ort_ops.autodiff import windows
 from ort_ops.autodiff.rules.layout import scatter_flat
 from ort_ops.autodiff.windows import Windows, flatten_image
+from ort_ops.errors import GradientError
 from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.idioms import masked, reshape_like, shape_of, size_of
 from ort_ops.graph.registry import Gradients, rule
@@ -35,6 +36,9 @@ def max_unpool(node: Node, dy: Value) -> Gradients:
 
 
 def _geometry(node: Node, dy: Value) -> Windows:
+    spacings = zip(node.attribute("strides") or (), node.attribute("dilations") or (), strict=False)
+    if node.attribute("auto_pad").startswith("SAME") and any(min(pair) > 1 for pair in spacings):
+        raise GradientError("runtimes disagree on SAME padding that is both strided and dilated; give `pads` instead")
     return windows.of_node(node, node.input(0), dy, node.builder.vector(node.attribute("kernel_shape")))
 
 

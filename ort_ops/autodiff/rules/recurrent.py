@@ -122,7 +122,9 @@ def _run(cell: _Cell, projected: Value, state: list[Value], lengths: Value | Non
 @expansion("LSTM")
 def recurrent(node: Node) -> list[Value]:
     g = node.builder
-    x, weights, recurrence, bias, lengths, *initial, peepholes = (widen(node.optional(index)) for index in range(8))
+    x, weights, recurrence, bias, lengths, *initial, peepholes = (
+        idioms.with_rank(widen(node.optional(index)), rank) for index, rank in enumerate((3, 3, 3, 2, 1, 3, 3, 2))
+    )
     initial = initial[: 2 if node.op_type == "LSTM" else 1]
     batch_first = node.attribute("layout")
     if batch_first:

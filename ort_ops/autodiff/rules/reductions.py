@@ -1,6 +1,7 @@
 """Reductions and scans along axes, and softmax."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ort_ops.graph import contents, dtypes, idioms
@@ -55,14 +56,18 @@ def _extreme(r: _Reduction, x: Value, y: Value, dy: Value) -> Value:
     return (hits * (idioms.widen(dy) / r.over("ReduceSum", hits))).astype(dy)
 
 
-def _product(r: _Reduction, x: Value, y: Value, dy: Value) -> Value:
-    """The product of the other entries, without dividing by a zero."""
+def product_of_others(x: Value, group_sum: Callable[[Value], Value], group_product: Callable[[Value], Value]) -> Value:
+    """For each entry, the product of the rest of its group, without dividing by a zero."""
     g, is_zero = x.builder, x.equal(0)
     nonzero, zeros = g.Where(is_zero, 1, x), idioms.masked(x, is_zero)
-    other_zeros = r.over("ReduceSum", is_zero.astype(x)) - is_zero.astype(x)
+    other_zeros = group_sum(is_zero.astype(x)) - is_zero.astype(x)
     # With one other zero the factor is that entry itself, so that the second derivative sees it.
-    factor = g.Where(other_zeros.equal(0), 1, idioms.masked(r.over("ReduceSum", zeros) - zeros, other_zeros.equal(1)))
-    return dy * factor * (r.over("ReduceProd", nonzero) / nonzero)
+    factor = g.Where(other_zeros.equal(0), 1, idioms.masked(group_sum(zeros) - zeros, other_zeros.equal(1)))
+    return factor * (group_product(nonzero) / nonzero)
+
+
+def _product(r: _Reduction, x: Value, y: Value, dy: Value) -> Value:
+    return dy * product_of_others(x, partial(r.over, "ReduceSum"), partial(r.over, "ReduceProd"))
 
 
 _FORMULAS: dict[str, Callable[[_Reduction, Value, Value, Value], Value]] = {
@@ -98,7 +103,7 @@ def _comes_through_where(gradient: Value) -> bool:
         if (source := pending.pop().producer) is not None:
             if source.op_type == "Where":
                 return True
-            if source.op_type in ("Identity", "Cast", "Add"):
+            if source.op_type in ("Identity", "Cast", "Add", "Reshape", "SumToShape"):
                 pending += [value for value in source.inputs if value is not None]
     return False
 

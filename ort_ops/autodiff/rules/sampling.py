@@ -8,7 +8,7 @@ from ort_ops.autodiff import windows
 from ort_ops.autodiff.sampling import Taps, taps, weighted_pixels
 from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.idioms import shape_of, size_of, widen
-from ort_ops.graph.registry import expansion
+from ort_ops.graph.registry import Gradients, expansion, rule
 from ort_ops.graph.value import Node, Value
 
 
@@ -29,6 +29,16 @@ def grid_sample(node: Node) -> list[Value]:
             per_axis.append(along.clamped(size) if padding == "border" else along.zero_outside(size))
     samples = weighted_pixels(x, idioms.arange(size_of(x, 0))[:, None], per_axis).sum(2)
     return [samples.transpose(0, 2, 1).reshape(shape_of(x, 0, 2), shape_of(grid, 1, -1)).astype(node.input(0))]
+
+
+@rule("AffineGrid")
+def affine_grid(node: Node, dy: Value) -> Gradients:
+    g, theta, size = node.builder, node.input(0), node.input(1)
+    rank, point_count = size_of(theta, 1), idioms.product(size[2:])
+    identity = idioms.arange(rank)[None, :, None].equal(idioms.arange(rank + 1)).astype(theta)
+    points = g.node("AffineGrid", [identity, g.vector(1, size[1:])], node.attributes).output.reshape(point_count, rank)
+    homogeneous = g.Concat(points, idioms.full(g.vector(point_count, 1), 1, theta), axis=1)
+    return [dy.reshape(size_of(theta, 0), point_count, rank).transpose(0, 2, 1) @ homogeneous]
 
 
 @expansion("DeformConv")

@@ -1,0 +1,45 @@
+"""Every sample node against finite differences: however much is known of its shapes, and to second order."""
+
+import numpy as np
+import pytest
+
+import ort_ops
+from tests.autodiff.differences import check, has_floats, plain_session
+from tests.autodiff.samples import SAMPLES
+from tests.support import assert_close, run
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*does not depend on")
+
+
+@pytest.mark.parametrize("shapes", ["static", "dynamic", "unknown"])
+@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+def test_first_derivative(sample, shapes):
+    model, feeds, wrt = sample.build(shapes)
+    try:
+        assert check(model, feeds, wrt) > 0
+    except ort_ops.Error as error:
+        if not (shapes == "unknown" and sample.needs_rank and "declare" in str(error)):
+            raise
+
+
+def seeded_gradient(sample, shapes):
+    model, feeds, wrt = sample.build(shapes)
+    output = plain_session(model).run(["out0"], feeds)[0]
+    seed = np.random.default_rng(1).normal(size=output.shape).astype(output.dtype)
+    return ort_ops.grad(model, "out0", wrt, output_grad=True), {**feeds, "out0_grad": seed}, wrt
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+def test_second_derivative(sample):
+    model, feeds, wrt = seeded_gradient(sample, "dynamic")
+    assert check(model, feeds, [*wrt, "out0_grad"], outputs=[f"{name}_grad" for name in wrt[:3]]) > 0
+
+
+@pytest.mark.parametrize("shapes", ["static", "dynamic"])
+@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+def test_native_kernels_agree_with_standard_operators(sample, shapes, device_backend):
+    model, feeds, _ = seeded_gradient(sample, shapes)
+    expected = run(model, feeds)
+    for name, actual in run(model, feeds, device_backend).items():
+        if has_floats(actual):
+            assert_close(actual, expected[name], 1e-4, name)
