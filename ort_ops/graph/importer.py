@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_ops.errors import ModelError
-from ort_ops.graph import control, dims, type_protos
+from ort_ops.graph import control, dims, type_protos, window_sizes
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.operator import DOMAINS
 from ort_ops.graph.registry import RULES
@@ -114,7 +114,7 @@ class Importer:
             call.op_type, call.inputs, call.attributes, call.outputs, domain=domain, name=name, strict=False
         )
         node.blank, node.metadata = blank, source.metadata_props
-        return call.finish(list(self.rewrite(node)))
+        return call.finish(list(map(window_sizes.pinned, self.rewrite(node))))
 
     def _tracer(self, graph: ir.Graph, is_loop: bool) -> control.Tracer:
         def trace(*arguments: Value) -> list[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ort_ops.graph import contents, dims, dtypes, type_protos
+from ort_ops.graph import contents, dims, dtypes, type_protos, window_sizes
 from ort_ops.graph.dims import Dim, Shape, Symbol
 from ort_ops.graph.value import Node, Value
 
@@ -23,7 +23,6 @@ _LIKE_FIRST_INPUT = {
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Sum", "Mean"}
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Xor"}
 _KEEP_RANK = {"Pad", "Resize", "Split", "Tile", "TopK", "CenterCropPad", "Concat", "Transpose"}
-_POOLS = {"AveragePool", "MaxPool", "LpPool"}
 _READ_FLOAT_CONSTANTS = {"Resize", "OneHot"}
 
 
@@ -188,17 +187,11 @@ def _infer_other(node: Node, schema: onnx.defs.OpSchema) -> None:
     elif output.shape is None and (rank := _rank_despite_unknown_operands(node)) is not None:
         for each in node.outputs:
             each.shape = dims.unknown(rank)
-    elif _sizes_are_disputed(node) and output.shape and (rank := node.input(0).rank):
-        shape = (*output.shape[:2], *dims.unknown(rank - 2))
+    elif window_sizes.are_disputed(node) and output.shape and (rank := node.input(0).rank):
+        shape = (*output.shape[:2], *window_sizes.computed(node, rank - 2))
+        node.misinferred = dims.shapes_differ(shape, output.shape)
         for each in node.outputs:
             each.shape = shape
-
-
-def _sizes_are_disputed(node: Node) -> bool:
-    """Whether ONNX may infer other spatial sizes than ONNX Runtime computes."""
-    if node.op_type not in (*_POOLS, "ConvTranspose"):
-        return False
-    return bool(node.attribute("ceil_mode") or node.attribute("output_shape") or node.attribute("auto_pad") != "NOTSET")
 
 
 def infer(node: Node, schema: onnx.defs.OpSchema) -> None:

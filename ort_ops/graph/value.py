@@ -205,6 +205,8 @@ class Node:
     metadata: dict[str, str] = field(default_factory=dict)
     # For a function that was inlined but has a rule of its own: the values that its outputs stand for.
     aliased: list[Value] = field(default_factory=list)
+    # Whether ONNX infers other output sizes than ONNX Runtime computes; see `window_sizes`.
+    misinferred: bool = False
     # While its rule runs: which of the inputs, then of the captured values, need a gradient.
     wanted: list[bool] = field(default_factory=list)
 

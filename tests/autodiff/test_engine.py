@@ -85,6 +85,12 @@ def test_layer_normalization_with_only_its_first_output():
     np.testing.assert_allclose(found, [-(1.5**0.5), 0, 1.5**0.5], atol=1e-6)
 
 
+def test_a_pooling_size_that_onnx_infers_wrongly_is_not_believed():
+    text = """g(float[1, 1, 5] w) => (float y) {
+        p = MaxPool<kernel_shape = [1], strides = [3], ceil_mode = 1>(w) y = ReduceMean<keepdims = 0>(p) }"""
+    assert gradient(text, "w", w=np.ones((1, 1, 5), "f")).tolist() == [[[0.5, 0, 0, 0.5, 0]]]
+
+
 def test_transposed_convolution_of_ones(backend):
     text = """g(float[1, 1, 2, 2] x, float[1, 1, 2, 2] w, float[1] b) => (float[1, 1, 4, 4] y) {
         y = ConvTranspose<strides = [2, 2]>(x, w, b) }"""

@@ -12,18 +12,19 @@ from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.idioms import masked, reshape_like, shape_of, size_of
 from ort_ops.graph.registry import Gradients, rule
 from ort_ops.graph.value import Node, Value
+from ort_ops.graph.window_sizes import pinned
 
 
 @rule("MaxPool")
 def max_pool(node: Node, dy: Value, d_indices: None = None) -> Gradients:
-    g, x, y = node.builder, node.input(0), node.output
+    g, x, y = node.builder, node.input(0), pinned(node.output)
     if node.attribute("storage_order"):
         chosen = g.node("MaxPool", [x], {**node.attributes, "storage_order": 0}, 2).outputs[1]
     else:
         chosen = node.extra_output(1, dtypes.INT64, y.shape)
     # ONNX Runtime gives no valid position for a window with nothing above the lowest number.
     found = y > float(ml_dtypes.finfo((x.dtype or dtypes.FLOAT).numpy()).min)
-    return [scatter_flat(masked(dy, found), masked(chosen, found), x)]
+    return [scatter_flat(masked(dy, found), masked(pinned(chosen), found), x)]
 
 
 @rule("MaxUnpool")
@@ -63,7 +64,7 @@ def average_pool(node: Node, dy: Value) -> Gradients:
 
 def _norm_factors(node: Node, dy: Value) -> tuple[Value, Value]:
     """The gradient of a p-norm, as a factor per element and a factor per norm. It is 0 at the origin."""
-    g, x, y, p = node.builder, node.input(0), node.output, node.attribute("p")
+    g, x, y, p = node.builder, node.input(0), pinned(node.output), node.attribute("p")
     if p == 1:
         return g.Sign(x), dy
     safe = g.Where(y.equal(0), 1, y)
