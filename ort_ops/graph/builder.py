@@ -238,6 +238,8 @@ class Builder:
                 node.output.dtype, node.output.shape = tensor.dtype, tuple(tensor.shape.numpy())
                 node.output.known = _known(tensor)
         elif schema is not None:
+            if strict:
+                schemas.check_signature(node, schema)
             try:
                 inference.infer(node, schema)
             except (ValueError, IndexError) as error:

@@ -7,6 +7,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ort_ops.errors import InputError, nearest
+from ort_ops.graph.value import Node
+
 _KINDS = ir.AttributeType
 
 
@@ -61,3 +64,10 @@ def constant_tensor(attributes: dict[str, ir.Attr]) -> ir.TensorProtocol:
     if name.startswith("value_string"):
         return ir.StringTensor(np.char.encode(np.array(given.value, dtype=str), "utf-8"))
     return ir.tensor(np.array(given.value, dtype=np.float32 if name.startswith("value_float") else np.int64))
+
+
+def check_signature(node: Node, schema: onnx.defs.OpSchema) -> None:
+    if not schema.min_input <= len(node.inputs) <= schema.max_input:
+        raise InputError(f"{node}: takes {schema.min_input} to {schema.max_input} inputs, but has {len(node.inputs)}.")
+    for name in node.attributes.keys() - schema.attributes.keys() if node.attributes else ():
+        raise InputError(f"{node} has no attribute {name!r}. {nearest(name, schema.attributes)}")

@@ -2,16 +2,15 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import wraps
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 import onnxruntime as ort
 
-from ort_ops.errors import BackendError, InputError
+from ort_ops.errors import BackendError, Error, InputError
 from ort_ops.graph import files
 from ort_ops.graph.registry import OPERATORS
 from ort_ops.passes import lower
@@ -21,23 +20,20 @@ _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _OUR_MESSAGE = re.compile(rf"\b(?:{'|'.join(operator.name for operator in OPERATORS.values())}) '.*?': .*", re.DOTALL)
 
 
-def _raising_our_errors(run: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(run)
-    def guarded(*arguments: Any, **keywords: Any) -> Any:
-        try:
-            result = run(*arguments, **keywords)
-        except Exception as error:
-            # A node downstream may have tripped over a failed Python operator's empty output.
-            if (caught := python_ops.take_error()) is not None:
-                raise caught from None
-            if found := _OUR_MESSAGE.search(str(error)):
-                raise InputError(found.group().strip()) from None
-            raise
+@contextmanager
+def _our_errors() -> Iterator[None]:
+    """Raise what one of our operators complained of, rather than ONNX Runtime's account of it."""
+    try:
+        yield
+    except Exception as error:
+        # A node downstream may have tripped over a failed Python operator's empty output.
         if (caught := python_ops.take_error()) is not None:
-            raise caught
-        return result
-
-    return guarded
+            raise caught from None
+        if found := _OUR_MESSAGE.search(str(error)):
+            raise InputError(found.group().strip()) from None
+        raise
+    if (caught := python_ops.take_error()) is not None:
+        raise caught
 
 
 class Session(ort.InferenceSession):
@@ -46,10 +42,10 @@ class Session(ort.InferenceSession):
     backend: str
     _scratch: tempfile.TemporaryDirectory | None = None
 
-    run = _raising_our_errors(ort.InferenceSession.run)
-    run_with_ort_values = _raising_our_errors(ort.InferenceSession.run_with_ort_values)
-    run_with_iobinding = _raising_our_errors(ort.InferenceSession.run_with_iobinding)
-    run_with_ortvaluevector = _raising_our_errors(ort.InferenceSession.run_with_ortvaluevector)
+    run = _our_errors()(ort.InferenceSession.run)
+    run_with_ort_values = _our_errors()(ort.InferenceSession.run_with_ort_values)
+    run_with_iobinding = _our_errors()(ort.InferenceSession.run_with_iobinding)
+    run_with_ortvaluevector = _our_errors()(ort.InferenceSession.run_with_ortvaluevector)
 
     def run_async(self, *arguments: Any, **keywords: Any) -> Any:
         if self.backend == "python":
@@ -70,22 +66,35 @@ def open_session(
 ) -> Session:
     """`session`, for a model that is already loaded."""
     options, providers = sess_options or ort.SessionOptions(), keywords.pop("providers", None)
-    wants_cuda = providers is None or any(backends.CUDA in (entry, entry[0]) for entry in providers)
-    if backend == "auto" and not wants_cuda:
-        backend = "cpu" if backends.problem("cpu") is None else "standard"
-    backend = backends.resolve(backend)
-    if backend == "cuda" and not wants_cuda:
-        raise BackendError(f"The cuda back end needs {backends.CUDA} among the providers. Add it, or choose 'cpu'.")
+    listed = [entry if isinstance(entry, str) else entry[0] for entry in providers or ()]
+    backend = _choose(backend, listed)
+    if backend == "cuda":
+        options.use_deterministic_compute = True  # else some standard reductions use atomics
     if lower.uses_our_operators(model):
         model = _prepare(model, backend, options)
     keywords.setdefault("enable_fallback", 0)
     source, scratch = _stage(model, options)
-    with _refusals(backend):
-        opened = Session(source, options, providers or backends.default_providers(backend), **keywords)
-    if backend == "cuda" and backends.CUDA not in opened.get_providers():
+    try:
+        with _our_errors():  # folding constants may already run our operators
+            opened = Session(source, options, providers or backends.default_providers(backend), **keywords)
+    except Error:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise BackendError(f"ONNX Runtime refused the model on the {backend} back end: {error}") from error
+    if (backend == "cuda" or listed == [backends.CUDA]) and backends.CUDA not in opened.get_providers():
         raise BackendError("ONNX Runtime could not start its CUDA provider; its log says why. Run `ort-ops info`.")
     opened.backend, opened._scratch = backend, scratch
     return opened
+
+
+def _choose(backend: str, providers: list[str]) -> str:
+    """The back end for this name, given the providers that the user listed, if any."""
+    if providers and backends.CUDA not in providers:
+        if backend == "cuda":
+            raise BackendError(f"The cuda back end needs {backends.CUDA} among the providers. Add it, or choose 'cpu'.")
+        if backend == "auto":
+            return "cpu" if backends.problem("cpu") is None else "standard"
+    return backends.resolve("cuda" if backend == "auto" and providers == [backends.CUDA] else backend)
 
 
 def _prepare(model: ir.Model, backend: str, options: ort.SessionOptions) -> ir.Model:
@@ -112,13 +121,3 @@ def _stage(model: ir.Model, options: ort.SessionOptions) -> tuple[bytes | str, t
     path = Path(scratch.name, "model.onnx")
     files.save(model, path)
     return str(path), scratch
-
-
-@contextmanager
-def _refusals(backend: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
-        if found := _OUR_MESSAGE.search(str(error)):  # constant folding ran one of our kernels
-            raise InputError(found.group().strip()) from None
-        raise BackendError(f"ONNX Runtime refused the model on the {backend} back end: {error}") from error

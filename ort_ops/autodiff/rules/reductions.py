@@ -98,9 +98,10 @@ def sum_along(x: Value, axis: int) -> Value:
 
 
 def _comes_through_where(gradient: Value) -> bool:
-    pending = [gradient]
+    pending, seen = [gradient], set()
     while pending:
-        if (source := pending.pop().producer) is not None:
+        if (source := pending.pop().producer) is not None and source not in seen:
+            seen.add(source)
             if source.op_type == "Where":
                 return True
             if source.op_type in ("Identity", "Cast", "Add", "Reshape", "SumToShape"):

@@ -1,0 +1,154 @@
+"""Choosing back ends, and what a session does when things go wrong."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import ort_ops
+from ort_ops.runtime import backends, libraries
+from tests.support import open_session, parse, run
+
+CPU = ["CPUExecutionProvider"]
+HUBER = "g(float[n] x, int64[n] y) => (float[n] z) { [loss] h = ai.ort_ops.ModifiedHuberLoss(x, y) z = Add(h, x) }"
+GOOD = {"x": np.array([0, 2], np.float32), "y": np.array([1, 0])}
+
+
+def huber(opset=11):
+    return onnx.parser.parse_model(f'<ir_version: 7, opset_import: ["": {opset}, "ai.ort_ops": 1]> {HUBER}')
+
+
+@pytest.fixture
+def without(monkeypatch):
+    def break_backends(*names):
+        monkeypatch.setattr(backends, "problem", lambda name: "It is broken." if name in names else None)
+
+    return break_backends
+
+
+def test_a_session_is_an_inference_session(backend):
+    session = ort_ops.session(huber(), backend)
+    assert isinstance(session, ort.InferenceSession)
+    assert (backends.CUDA in session.get_providers()) == (backend == "cuda")
+    assert session.run(None, GOOD)[0].tolist() == [1, 10]
+
+
+def test_auto_falls_back_but_a_named_back_end_does_not(without):
+    without("cuda", "cpu")
+    assert ort_ops.session(huber()).backend == "standard"
+    for arguments in ({"backend": "cpu"}, {"backend": "cuda"}, {"providers": [backends.CUDA]}):
+        with pytest.raises(ort_ops.Error, match=r"back end does not work here\. It is broken"):
+            ort_ops.session(huber(), **arguments)
+
+
+def test_unknown_back_end():
+    with pytest.raises(ort_ops.Error, match="Did you mean 'cuda'"):
+        ort_ops.session(huber(), "CUDA")
+
+
+def test_a_library_that_was_not_built_says_why(tmp_path, monkeypatch):
+    (tmp_path / "cuda.missing.txt").write_text("nvcc was not found.")
+    monkeypatch.setattr(libraries, "_folders", lambda: [tmp_path])
+    with pytest.raises(ort_ops.Error, match=r"The cuda library was not built\. nvcc was not found\. Reinstall"):
+        ort_ops.library_path("cuda")
+
+
+def test_a_session_of_your_own(device_backend):
+    options = ort.SessionOptions()
+    for _ in range(2):
+        ort_ops.register(options, device_backend)
+    session = ort.InferenceSession(huber().SerializeToString(), options, backends.default_providers(device_backend))
+    assert session.run(None, GOOD)[0].tolist() == [1, 10]
+    with pytest.raises(ort_ops.Error, match="Make new SessionOptions"):
+        ort_ops.session(huber(), "python", sess_options=options)
+
+
+def test_the_kernel_runs_rather_than_the_function(device_backend):
+    model = ort_ops.grad(huber(), wrt="x")
+    for function in model.functions:
+        for node in function.node:
+            node.op_type = {"Mul": "Add"}.get(node.op_type, node.op_type)
+    options = ort.SessionOptions()
+    ort_ops.register(options, device_backend)
+    session = ort.InferenceSession(model.SerializeToString(), options, backends.default_providers(device_backend))
+    assert [each.tolist() for each in session.run(None, GOOD)] == [[1, 10], [-1, 5]]
+
+
+def test_lowered_model_has_only_standard_operators():
+    model = ort_ops.lower(ort_ops.grad(huber(), wrt="x"))
+    onnx.checker.check_model(model, full_check=True)
+    assert ([entry.domain for entry in model.opset_import], list(model.functions)) == ([""], [])
+    session = ort.InferenceSession(model.SerializeToString(), providers=CPU)
+    assert [each.tolist() for each in session.run(None, GOOD)] == [[1, 10], [-1, 5]]
+
+
+@pytest.mark.parametrize("name", ["cpu", "python"])
+def test_a_bad_request_fails_alone(name):
+    if problem := backends.problem(name):
+        pytest.skip(problem)
+    session = open_session(huber(), name)
+
+    def request(label):
+        try:
+            return session.run(None, {**GOOD, "y": np.array([1, label])})[0].tolist()
+        except ort_ops.Error as error:
+            return str(error)
+
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(request, [0, 3] * 100))
+    assert answers == [[1, 10], "ModifiedHuberLoss 'loss': Y[1] is 3, but labels must be 0 or 1."] * 100
+
+
+def test_a_newer_version_of_our_domain_is_refused():
+    model = huber()
+    model.opset_import[1].version = 2
+    with pytest.raises(ort_ops.Error, match=r"needs version 2 of ai\.ort_ops.*Upgrade"):
+        ort_ops.session(model)
+
+
+def test_our_operators_inside_a_branch_and_a_function(backend):
+    model = parse(
+        """g(bool c, float[2] x) => (float[2] y) { y = If(c) <
+            then_branch = t() => (float[2] r) { r = my.Square(x) }, else_branch = e() => (float[2] r) { r = Neg(x) }> }
+        <domain: "my", opset_import: ["ai.ort_ops": 1]> Square(a) => (b) { b = ai.ort_ops.ElementwiseMul(a, a) }""",
+        my=1,
+    )
+    found = run(ort_ops.grad(model, wrt="x"), {"c": np.array(True), "x": GOOD["x"]}, backend)
+    assert (found["y"].tolist(), found["x_grad"].tolist()) == ([0, 4], [0, 4])
+
+
+def in_a_new_process(code):
+    imports = "import numpy as np, ort_ops\nfrom tests.test_sessions import GOOD, huber\n"
+    return subprocess.check_output([sys.executable, "-c", imports + code], cwd=Path(__file__).parents[1], text=True)
+
+
+def test_ctrl_c_inside_a_python_operator_does_not_abort():
+    code = """
+import sys
+def interrupt(y):
+    raise KeyboardInterrupt
+sys.modules["ort_ops.ops.modified_huber_loss"]._reference_sign = interrupt
+try:
+    ort_ops.session(huber(), "python").run(None, GOOD)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    assert in_a_new_process(code) == "interrupted\n"
+
+
+def test_python_operators_beside_a_users_own():
+    code = """
+import onnx, onnxruntime as ort, onnxruntime_extensions as extensions
+extensions.onnx_op(op_type="Twice")(lambda x: x * 2)
+options = ort.SessionOptions()
+options.register_custom_ops_library(extensions.get_library_path())
+text = '<ir_version: 8, opset_import: ["": 13, "ai.onnx.contrib": 1]> g(float[2] x) => (float[2] y) {y = ai.onnx.contrib.Twice(x)}'
+own = ort.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), options, ["CPUExecutionProvider"])
+print(ort_ops.session(huber(), "python").run(None, GOOD)[0], own.run(None, {"x": GOOD["x"]})[0])
+"""
+    assert in_a_new_process(code) == "[ 1. 10.] [0. 4.]\n"
