@@ -158,14 +158,16 @@ def cases() -> Iterator[tuple[str, Callable[[Source], Problem]]]:
     yield "modified Huber, 64M, int64 labels", partial(huber, count=64 * M, label_type=torch.int64)
     yield "modified Huber dX, 64M", partial(huber_dx, count=64 * M)
     usual = [(64, 256, 4096), (65536, 1024, 1)]
-    for shape in [*usual, (4 * M, 4, 4), (4, 4 * M, 4), (4, 4, 4 * M), (63, 255, 4097), (65537, 1023, 1)]:
+    one_large_part = [(4 * M, 4, 4), (4, 4 * M, 4), (4, 4, 4 * M)]
+    for shape in [*usual, *one_large_part, (63, 255, 4097), (65537, 1023, 1), (3, 7_000_001, 3)]:
         yield f"multiply, {label(*shape)}", partial(mul, shape=shape)
         yield f"multiply dY, {label(*shape)}", partial(mul_gradients, shape=shape, with_dx=False)
         yield f"multiply dX and dY, {label(*shape)}", partial(mul_gradients, shape=shape, with_dx=True)
     for shape in usual:
         yield f"sum to shape, {label(*shape)}", partial(sum_to_shape, shape=shape)
-    for kind, count, width in [("even", 8192, 256), ("skewed", 8192, 256), ("even", 8192, 255), ("even", M // 2, 4)]:
-        name = f"{count} {kind} sequences, width {width}"
+    narrow = [("even", M // 2, 4), ("even", 2 * M, 1)]
+    for kind, count, width in [("even", 8192, 256), ("skewed", 8192, 256), ("even", 8192, 255), *narrow]:
+        name = f"{label(count)} {kind} sequences, width {width}"
         yield f"expand, {name}", partial(expand, kind=kind, count=count, width=width)
         yield f"expand dX, {name}", partial(expand_dx, kind=kind, count=count, width=width)
     for count, width, into in [(4096, 384, 30522), (4 * M, 1, 65536), (20000, 384, 4)]:

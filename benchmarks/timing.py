@@ -7,14 +7,13 @@ from collections.abc import Callable
 import torch
 
 Action = Callable[[], object]
-SLOW_SECONDS = 0.02  # a call that takes longer is repeated less often
+BUDGET = 200_000  # microseconds; a slow call is repeated only as often as fits
 
 
 def median_time(device: str, action: Action, repeats: int) -> float:
     action()
     first = wall_time(device, action)
-    if first > SLOW_SECONDS * 1e6:
-        repeats = min(repeats, 3)
+    repeats = max(1, min(repeats, int(BUDGET / first)))
     if device == "cuda":
         return statistics.median(device_times(action, repeats))
     return statistics.median([first, *(wall_time(device, action) for _ in range(repeats - 1))])

@@ -209,6 +209,7 @@ PRE_N_POST = [
 ]
 PRE_N_POST += [(5, 401, 13), (2, 3, 9001), (2, 2, 70001), (9, 7, 300), (16, 3, 1024), (33, 2, 2051), (200, 384, 1)]
 PRE_N_POST += [(1100, 131, 1), (300, 1025, 1), (40001, 3, 1), (20000, 4, 2), (3001, 5, 9), (70, 33, 49), (2, 300001, 1)]
+PRE_N_POST += [(1030, 2, 521), (2051, 87, 3)]
 BROADCASTS = [(shape, (1, shape[1], 1)) for shape in PRE_N_POST] + [
     ((2001, 4, 3), (2001, 1, 3)),
     ((37, 50, 64), (37, 1, 64)),
@@ -286,9 +287,14 @@ def check_sequences(device, dtype, lengths, row_shape, shift=0):
 
 
 @pytest.mark.parametrize("kind", ["even", "ones", "giant", "skewed", "sparse", "geometric"])
-@pytest.mark.parametrize("width", [1, 3, 4, 9, 40, 255, 256, 1031, 2056])
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 9, 40, 129, 255, 256, 1031, 2056])
 def test_sequences(device, dtype, kind, width):
     check_sequences(device, dtype, lengths_of(kind, max(150000 // width, 330)), (width,), shift=int(kind == "skewed"))
+
+
+@pytest.mark.parametrize(("lengths", "width"), [([2, 0, 3], 40001), ([3, 5000, 1, 0, 900, 70] * 9, 129)])
+def test_large_sequences(device, lengths, width):
+    check_sequences(device, FLOATS[2], np.array(lengths), (width,))
 
 
 @pytest.mark.parametrize("lengths", [[], [0], [0, 0, 0], [0, 2, 0], [0] * 70000 + [5] + [0] * 70000], ids=len)
@@ -311,7 +317,7 @@ def test_index_add(device, dtype, shape, rows, shift):
 
 
 def test_outputs_too_large_for_the_cache(device):
-    """From 32 MiB on, the CPU writes past the cache."""
+    """From 32 MiB on, the CPU writes past the cache. CUDA reads Y from a table of whole packs."""
     x, y = randoms(np.float16, (4100, 4099), (4099,))
     (out,) = run(device, "ElementwiseMul", [x, y], [x.shape], shift=1)
     assert np.array_equal(out.view(np.uint16), (x * y).view(np.uint16))

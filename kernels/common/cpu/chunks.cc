@@ -50,10 +50,25 @@ void narrow_chunk(const float* from, int count, T* to) {
   });
 }
 
+template <int kRun, class A>
+void repeat_few_times(const A* __restrict values, int runs, A* __restrict to) {
+  for (int i = 0; i < runs; ++i) {
+    for (int k = 0; k < kRun; ++k) to[i * kRun + k] = values[i];
+  }
+}
+
 // Writes `count` values: the first of `values` `first_run` times, and each later one `run` times.
 template <class A>
 void repeat_each(const A* values, int64_t first_run, int64_t run, int count, A* to) {
   vectorized([=] {
+    if (run <= 4) {
+      for (int i = 0; i < 4; ++i) to[i] = values[0];
+      const int rest = greater(count - first_run, 0);
+      if (run == 2) repeat_few_times<2>(values + 1, ceil_div(rest, 2), to + first_run);
+      if (run == 3) repeat_few_times<3>(values + 1, ceil_div(rest, 3), to + first_run);
+      if (run == 4) repeat_few_times<4>(values + 1, ceil_div(rest, 4), to + first_run);
+      return;
+    }
     const A* next = values;
     for (int64_t begin = 0, end = first_run; begin < count; begin = end, end += run) {
       const A value = *next++;

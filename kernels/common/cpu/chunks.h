@@ -37,10 +37,10 @@ void finish_streaming();
 // The hardware prefetcher stops at each page, and idles while we work on another operand's chunk.
 template <class T>
 void prefetch_after(const T* data, int count) {
-  constexpr int kPrefetchDistance = 2048, kLine = 64;
+  constexpr int kPrefetchDistance = 4096, kLine = 64;
   const uintptr_t ahead = reinterpret_cast<uintptr_t>(data) + kPrefetchDistance;
   for (size_t byte = 0; byte < count * sizeof(T); byte += kLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
   }
 }
 

@@ -10,7 +10,8 @@ constexpr int kPartsThreads = 512;
 template <class T>
 __global__ void __launch_bounds__(kPartsThreads) add_parts_kernel(int64_t outputs, int64_t count, Divisor<int64_t> n,
                                                                   int rows_log2, const Wide<T>* parts, Sums<T> sums) {
-  const int columns_log2 = floor_log2(kPartsThreads) - rows_log2;
+  constexpr int kThreadsLog2 = floor_log2(kPartsThreads);
+  const int columns_log2 = kThreadsLog2 - rows_log2;
   const int64_t output = (int64_t{blockIdx.x} << columns_log2) + (threadIdx.x & ((1 << columns_log2) - 1));
   Wide<T> total = 0;
   if (output < outputs) {

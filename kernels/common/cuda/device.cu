@@ -12,6 +12,13 @@ void Cuda::check_cuda(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(std::string("CUDA failed: ") + cudaGetErrorString(error));
 }
 
+int Cuda::processors() {
+  int device = 0, count = 0;
+  check_cuda(cudaGetDevice(&device));
+  check_cuda(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
+  return count;
+}
+
 // Unlike a plain allocation, this one is tied to the stream: once freed, other streams cannot have it until our
 // kernels are done.
 void* Cuda::allocate(size_t bytes) {

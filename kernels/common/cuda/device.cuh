@@ -21,6 +21,15 @@ class Cuda final : public Call {
                                                        arguments...);
   }
 
+  static int processors();
+
+  template <class Kernel>
+  static int blocks_per_processor(Kernel kernel, int threads) {
+    int blocks = 0;
+    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, 0));
+    return blocks;
+  }
+
   template <class T>
   void fill_zeros(T* data, int64_t count) {
     if (count > 0) check_cuda(cudaMemsetAsync(data, 0, count * sizeof(T), stream_));

@@ -37,16 +37,20 @@ __device__ __forceinline__ A group_sum(A value, int lanes_log2) {
 template <int kBlockSize, class A>
 __device__ __forceinline__ A column_sum(A value, int columns_log2) {
   __shared__ A values[kBlockSize];
-  const int columns = 1 << columns_log2, pitch = greater(columns, kWarpSize);
+  const int columns = 1 << columns_log2;
   if (columns == kBlockSize) return value;
-  for (int distance = kWarpSize / 2; distance >= columns; distance /= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
   __syncthreads();
   values[threadIdx.x] = value;
   __syncthreads();
-  if (threadIdx.x < columns) {
-    for (int other = threadIdx.x + pitch; other < kBlockSize; other += pitch) value += values[other];
+  const int pitch = greater(columns, kWarpSize);
+  if (threadIdx.x >= pitch) return value;
+#pragma unroll 4
+  for (int row = 1; row < kBlockSize >> greater(columns_log2, kWarpSizeLog2); ++row) {
+    value += values[row * pitch + threadIdx.x];
+  }
+#pragma unroll 1
+  for (int distance = kWarpSize / 2; distance >= columns; distance /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
   }
   return value;
 }
@@ -57,11 +61,15 @@ constexpr int kLoadsAtOnce = 8;
 template <class A>
 __device__ __forceinline__ A strided_sum(const A* values, int64_t pitch, int first, int step, int64_t count) {
   A total = 0;
+  values += first * pitch;
 #pragma unroll 1
-  for (int64_t i = first; i < count; i += kLoadsAtOnce * step) {
-    A loaded[kLoadsAtOnce], subtotal = 0;
+  for (count -= first; count > 0; count -= kLoadsAtOnce * step) {
+    const int left = lesser(count, kLoadsAtOnce * step);
+    A loaded[kLoadsAtOnce] = {}, subtotal = 0;
 #pragma unroll
-    for (int k = 0; k < kLoadsAtOnce; ++k) loaded[k] = i + k * step < count ? values[(i + k * step) * pitch] : 0;
+    for (int k = 0; k < kLoadsAtOnce; ++k, values += step * pitch) {
+      if (k * step < left) loaded[k] = __ldg(values);
+    }
 #pragma unroll
     for (int k = 0; k < kLoadsAtOnce; ++k) subtotal += loaded[k];
     total += subtotal;
@@ -84,30 +92,52 @@ struct Fold {
   // Calls `store(slab, channel, sum)` for the first `outputs` sums. The whole block must call it.
   template <class A, class Store>
   __device__ __forceinline__ void operator()(const A* tile, int outputs, int row_pitch, int post, Store store) const {
+    if (lanes_log2 == 0) return by_single_threads(tile, outputs, row_pitch, post, store);
     const int lane = threadIdx.x & ((1 << lanes_log2) - 1), post_lanes = 1 << post_lanes_log2;
+    const int output = threadIdx.x >> lanes_log2;
+    int slab = output;
+    const int channel = channels.split(slab), start = slab * slab_pitch + channel * post;
+    A total = 0;
 #pragma unroll 1
-    for (int first = 0; first < outputs; first += blockDim.x >> lanes_log2) {
-      const int output = first + (threadIdx.x >> lanes_log2);
-      int slab = output;
-      const int channel = channels.split(slab), start = slab * slab_pitch + channel * post;
-      A total = 0;
-      if (output < outputs) {
+    for (int i = lane & (post_lanes - 1); i < post && output < outputs; i += post_lanes) {
 #pragma unroll 1
-        for (int i = lane & (post_lanes - 1); i < post; i += post_lanes) {
-#pragma unroll 1
-          for (int row = lane >> post_lanes_log2; row < rows; row += 1 << (lanes_log2 - post_lanes_log2)) {
-            total += tile[padded(start + row * row_pitch + i)];
-          }
-        }
+      for (int row = lane >> post_lanes_log2; row < rows; row += 1 << (lanes_log2 - post_lanes_log2)) {
+        total += tile[padded(start + row * row_pitch + i)];
       }
-      total = group_sum(total, lanes_log2);
-      if (lane == 0 && output < outputs) store(slab, channel, total);
     }
+    total = group_sum(total, lanes_log2);
+    if (lane == 0 && output < outputs) store(slab, channel, total);
   }
 
   Divisor<int> channels;
   int rows, slab_pitch;
   int lanes_log2, post_lanes_log2;  // threads for each sum, and how many of them lie along `post`
+
+ private:
+  // With many short sums, the instructions around the additions are what counts.
+  template <class A, class Store>
+  __device__ __forceinline__ void by_single_threads(const A* tile, int outputs, int row_pitch, int post,
+                                                    Store store) const {
+    const bool along_rows = rows > post;
+    const int inner_pitch = along_rows ? row_pitch : 1, inner_size = along_rows ? rows * row_pitch : post;
+    const int outer_pitch = along_rows ? 1 : row_pitch, outer_size = along_rows ? post : rows * row_pitch;
+#pragma unroll 1
+    for (int output = threadIdx.x; output < outputs; output += blockDim.x) {
+      int slab = output;
+      const int channel = channels.split(slab), start = slab * slab_pitch + channel * post;
+      A total = 0;
+      int line = start;
+#pragma unroll 1
+      do {
+        int place = line;
+#pragma unroll 1
+        do {
+          total += tile[padded(place)];
+        } while ((place += inner_pitch) < line + inner_size);
+      } while ((line += outer_pitch) < start + outer_size);
+      store(slab, channel, total);
+    }
+  }
 };
 
 }  // namespace ort_ops::cuda

@@ -2,9 +2,7 @@
 // and deals with the ends of rows in registers; so odd widths cost arithmetic rather than memory traffic.
 #pragma once
 
-#include "common/cuda/divisor.cuh"
-#include "common/cuda/pack.cuh"
-#include "common/operands.h"
+#include "common/cuda/repeater.cuh"
 
 namespace ort_ops::cuda {
 
@@ -34,91 +32,18 @@ struct BatchOfOnes {
   __device__ float get(int, int) const { return 1; }
 };
 
-// A Broadcast, ready for the device.
-template <class T>
-struct Repeater {
-  static constexpr int kSize = kPackSize<T>;
-
-  const T* data;
-  Divisor<int64_t> post, n, pre;
-  int64_t small_size;
-  bool has_outer, is_dense;
-
-  explicit Repeater(const Broadcast<T>& operand)
-      : data(operand.data),
-        post(operand.layout.post),
-        n(operand.layout.n),
-        pre(operand.layout.pre),
-        small_size(operand.layout.small_size()),
-        has_outer(operand.layout.outer > 1),
-        is_dense(small_size == operand.layout.large_size() && is_aligned(data)) {}
-
-  __device__ Pack<T> load(int64_t index) const {
-    const int64_t post_left = post.value() - post.split(index);
-    int64_t source = index, n_left = n.value() - index, pre_left = pre.value();
-    if (pre.value() > 1) {
-      source = n.split(index);
-      n_left = n.value() - source;
-      if (has_outer) {
-        pre_left -= pre.split(index);
-        source += index * n.value();
-      }
-    }
-    if (post_left >= kSize) return Pack<T>::splat(data[source]);
-    if (post.value() == 1 && n_left >= kSize && is_aligned(data + source)) return Pack<T>::load(data + source);
-    if (n_left >= kSize) return walk_row(data + source, post_left);
-    return walk(source, post_left, n_left, pre_left);
-  }
-
- private:
-  // Counts beyond a pack's length make no difference, so 32 bits do.
-  __device__ static int capped(int64_t count) { return lesser(count, kSize); }
-
-  __device__ Pack<T> walk_row(const T* source, int post_left) const {
-    Pack<T> pack{};
-    const int period = capped(post.value());
-    int step = 0;
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      pack.set(i, source[step]);
-      if (i + 1 == post_left) post_left += period, ++step;
-    }
-    return pack;
-  }
-
-  __device__ Pack<T> walk(int64_t source, int post_left, int n_left, int64_t pre_left_in_full) const {
-    Pack<T> pack{};
-    int pre_left = capped(pre_left_in_full);
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      pack.set(i, data[lesser(source, small_size - 1)]);
-      if (--post_left > 0) continue;
-      post_left = capped(post.value());
-      ++source;
-      if (--n_left > 0) continue;
-      n_left = capped(n.value());
-      if (--pre_left > 0) {
-        source -= n.value();
-      } else {
-        pre_left = capped(pre.value());
-      }
-    }
-    return pack;
-  }
-};
-
 template <class Operand>
-Operand for_device(const Operand& operand) {
+Operand for_device(Cuda&, const Operand& operand) {
   return operand;
 }
 
 template <class T>
-Repeater<T> for_device(const Broadcast<T>& operand) {
-  return Repeater<T>(operand);
+Repeater<T> for_device(Cuda& call, const Broadcast<T>& operand) {
+  return Repeater<T>(tabulated(call, operand));
 }
 
 template <class Operand>
-using OnDevice = decltype(for_device(std::declval<Operand>()));
+using OnDevice = decltype(for_device(std::declval<Cuda&>(), std::declval<Operand>()));
 
 template <class Operand>
 bool is_aligned_operand(const Operand& operand) {
@@ -137,13 +62,14 @@ Extent extent_of(int64_t size, const Outputs<T, kOutputs>& outputs, const Operan
 }
 
 // `whole` says that every active slot is before the extent's whole_end.
-template <int kSize, int kCount, class T>
+template <int kSize, Caching kCaching, int kCount, class T>
 __device__ __forceinline__ auto load(Dense<T> operand, const Slots<kCount>& slots, int64_t size, bool whole) {
   Batch<T, kSize, kCount> batch{};
   if (whole) {
 #pragma unroll
     for (int slot = 0; slot < kCount; ++slot) {
-      if (slots.active[slot]) batch.packs[slot] = Pack<T, kSize>::load(operand.data + slots.index[slot]);
+      if (slots.active[slot])
+        batch.packs[slot] = Pack<T, kSize>::template load<kCaching>(operand.data + slots.index[slot]);
     }
   } else {
 #pragma unroll
@@ -155,18 +81,18 @@ __device__ __forceinline__ auto load(Dense<T> operand, const Slots<kCount>& slot
   return batch;
 }
 
-template <int kSize, int kCount, class T>
+template <int kSize, Caching kCaching, int kCount, class T>
 __device__ __forceinline__ auto load(DenseOrOnes<T> operand, const Slots<kCount>& slots, int64_t size, bool whole) {
-  if (operand.data) return load<kSize>(Dense<T>{operand.data}, slots, size, whole);
+  if (operand.data) return load<kSize, kCaching>(Dense<T>{operand.data}, slots, size, whole);
   Batch<T, kSize, kCount> batch;
 #pragma unroll
   for (int slot = 0; slot < kCount; ++slot) batch.packs[slot] = Pack<T>::splat(narrow<T>(1));
   return batch;
 }
 
-template <int kSize, int kCount, class T>
+template <int kSize, Caching kCaching, int kCount, class T>
 __device__ __forceinline__ auto load(const Repeater<T>& operand, const Slots<kCount>& slots, int64_t size, bool whole) {
-  if (operand.is_dense && whole) return load<kSize>(Dense<T>{operand.data}, slots, size, true);
+  if (operand.is_dense && whole) return load<kSize, kCaching>(Dense<T>{operand.data}, slots, size, true);
   Batch<T, kSize, kCount> batch{};
 #pragma unroll
   for (int slot = 0; slot < kCount; ++slot) {
@@ -175,7 +101,7 @@ __device__ __forceinline__ auto load(const Repeater<T>& operand, const Slots<kCo
   return batch;
 }
 
-template <int kSize, int kCount>
+template <int kSize, Caching kCaching, int kCount>
 __device__ __forceinline__ BatchOfOnes load(Ones, const Slots<kCount>&, int64_t, bool) {
   return {};
 }
@@ -184,6 +110,7 @@ template <class T, class Math, int kOutputs>
 struct Formula {
   using A = Wide<T>;
   static constexpr int kSize = kPackSize<T>;
+  static constexpr Caching kCaching = kOutputs == 0 ? Caching::kStreaming : Caching::kNormal;
 
   Math math;
   Outputs<T, kOutputs> outputs;
@@ -196,7 +123,7 @@ struct Formula {
     bool whole = true;
 #pragma unroll
     for (int slot = 0; slot < kCount; ++slot) whole &= !slots.active[slot] || slots.index[slot] < extent.whole_end;
-    compute(slots, whole, use_terms, load<kSize>(operands, slots, extent.size, whole)...);
+    compute(slots, whole, use_terms, load<kSize, kCaching>(operands, slots, extent.size, whole)...);
   }
 
  private:

@@ -25,6 +25,13 @@ __global__ void __launch_bounds__(kThreads)
   formula.evaluate(slots, nullptr, operands...);
 }
 
+template <class T, class Math, int kOutputs, class... Operands>
+void launch_map(Cuda& call, const Formula<T, Math, kOutputs>& formula, int64_t bands, const Operands&... operands) {
+  const int64_t tiles_per_band = ceil_div(formula.extent.size, bands * kMapSlots * kThreads * kPackSize<T>);
+  call.launch(map_kernel<Formula<T, Math, kOutputs>, Operands...>, bands * tiles_per_band, kThreads, bands,
+              tiles_per_band, formula, operands...);
+}
+
 }  // namespace cuda
 
 // See common/operands.h. Always true, since only the host could report a value that `math` does not accept.
@@ -32,10 +39,7 @@ template <class T, class Math, int kOutputs, class... Operands>
 bool map(Cuda& call, int64_t size, Math math, Outputs<T, kOutputs> outputs, Operands... operands) {
   using namespace cuda;
   const Formula<T, Math, kOutputs> formula{math, outputs, extent_of(size, outputs, operands...)};
-  const int64_t bands = most_bands(operands...);
-  const int64_t tiles_per_band = ceil_div(size, bands * kMapSlots * kThreads * kPackSize<T>);
-  call.launch(map_kernel<Formula<T, Math, kOutputs>, OnDevice<Operands>...>, bands * tiles_per_band, kThreads, bands,
-              tiles_per_band, formula, for_device(operands)...);
+  launch_map(call, formula, most_bands(operands...), for_device(call, operands)...);
   return true;
 }
 

@@ -1,4 +1,4 @@
-// Searches in offsets that nobody has checked. Whatever those hold, the result is a sequence within the range given.
+// Reads offsets that nobody has checked. Whatever those hold, a search finds a sequence that exists.
 #pragma once
 
 #include "common/cuda/fold.cuh"
@@ -19,19 +19,6 @@ __device__ __forceinline__ int64_t find_sequence_as_warp(const Segments& segment
     const int64_t skipped = (__popc(__ballot_sync(kAllLanes, starts_before) | 1) - 1) * step;
     first += skipped;
     count = lesser(step, count - skipped);
-  }
-  return first;
-}
-
-// The same in [first, last], by one thread.
-__device__ __forceinline__ int64_t find_sequence(const int64_t* offsets, int64_t first, int64_t last, int64_t row) {
-  while (first < last) {
-    const int64_t middle = (first + last + 1) >> 1;
-    if (offsets[middle] <= row) {
-      first = middle;
-    } else {
-      last = middle - 1;
-    }
   }
   return first;
 }

@@ -10,6 +10,26 @@ constexpr int kPackSize = 16 / sizeof(T);
 
 ORT_OPS_HOST_DEVICE bool is_aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
 
+// kStreaming marks data as the first to leave the second-level cache. That keeps offsets, partial sums and code there
+// while a large tensor goes by, but was measured to slow down kernels that both read and write in bulk.
+enum class Caching { kNormal, kStreaming };
+
+template <Caching kCaching>
+__device__ __forceinline__ uint4 load_quad(const uint4* address) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kCaching == Caching::kStreaming) {
+    uint64_t policy;
+    uint4 quad;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("ld.global.nc.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(quad.x), "=r"(quad.y), "=r"(quad.z), "=r"(quad.w)
+                 : "l"(address), "l"(policy));
+    return quad;
+  }
+#endif
+  return __ldg(address);
+}
+
 template <class T>
 __device__ __forceinline__ uint32_t narrow_pair(float low, float high) {
 #if __CUDA_ARCH__ >= 800
@@ -34,22 +54,19 @@ struct Pack {
 
   __device__ T get(int index) const {
     if constexpr (sizeof(T) == 2) {
-      return {static_cast<uint16_t>(words[index / 2] >> index % 2 * 16)};
-    } else if constexpr (sizeof(T) == 4) {
-      return bit_cast<T>(words[index]);
+      return bit_cast<T>(static_cast<uint16_t>(words[index / 2] >> index % 2 * 16));
     } else {
-      return bit_cast<T>(words[2 * index] | uint64_t{words[2 * index + 1]} << 32);
+      T value;
+      memcpy(&value, words + index * (sizeof(T) / 4), sizeof(T));
+      return value;
     }
   }
 
   __device__ void set(int index, T value) {
     if constexpr (sizeof(T) == 2) {
-      words[index / 2] = __byte_perm(words[index / 2], value.bits, index % 2 ? 0x5410 : 0x3254);
-    } else if constexpr (sizeof(T) == 4) {
-      words[index] = bit_cast<uint32_t>(value);
+      words[index / 2] = __byte_perm(words[index / 2], bit_cast<uint16_t>(value), index % 2 ? 0x5410 : 0x3254);
     } else {
-      words[2 * index] = static_cast<uint32_t>(bit_cast<uint64_t>(value));
-      words[2 * index + 1] = bit_cast<uint64_t>(value) >> 32;
+      memcpy(words + index * (sizeof(T) / 4), &value, sizeof(T));
     }
   }
 
@@ -87,18 +104,25 @@ struct Pack {
     return pack;
   }
 
+  template <Caching kCaching = Caching::kNormal>
   __device__ static Pack load(const T* aligned) {
     Pack pack;
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
-      const uint4 quad = __ldg(reinterpret_cast<const uint4*>(aligned) + i / 4);
+      const uint4 quad = load_quad<kCaching>(reinterpret_cast<const uint4*>(aligned) + i / 4);
       pack.words[i] = quad.x, pack.words[i + 1] = quad.y, pack.words[i + 2] = quad.z, pack.words[i + 3] = quad.w;
     }
     return pack;
   }
 
+  template <Caching kCaching = Caching::kNormal>
   __device__ void store(T* aligned) const {
-    *reinterpret_cast<uint4*>(aligned) = make_uint4(words[0], words[1], words[2], words[3]);
+    const uint4 quad = make_uint4(words[0], words[1], words[2], words[3]);
+    if constexpr (kCaching == Caching::kStreaming) {
+      __stcs(reinterpret_cast<uint4*>(aligned), quad);
+    } else {
+      *reinterpret_cast<uint4*>(aligned) = quad;
+    }
   }
 
   // These two are slow and small, for the end of a tensor and for tensors that are not aligned.
@@ -128,20 +152,12 @@ struct Window {
   Pack<T> low, high;
   int shift;  // bytes
 
-  // Elements beyond `size` are unspecified.
-  __device__ static Window load(const T* data, int64_t index, int64_t size) {
-    constexpr int kSize = kPackSize<T>;
-    Window window{};
-    const int shift = reinterpret_cast<uintptr_t>(data + index) % 16;
-    const int64_t first = index - shift / static_cast<int>(sizeof(T));
-    if (first >= 0 && first + (shift ? 2 * kSize : kSize) <= size) {
-      window.low = Pack<T>::load(data + first);
-      if (shift) window.high = Pack<T>::load(data + first + kSize);
-      window.shift = shift;
-    } else {
-      window.low = Pack<T>::load_some(data + index, size - index);
-    }
-    return window;
+  // Both aligned packs must be within the tensor.
+  template <Caching kCaching = Caching::kNormal>
+  __device__ static Window load(const T* data) {
+    const int shift = reinterpret_cast<uintptr_t>(data) % 16;
+    const T* aligned = reinterpret_cast<const T*>(reinterpret_cast<const char*>(data) - shift);
+    return {Pack<T>::template load<kCaching>(aligned), Pack<T>::template load<kCaching>(aligned + kPackSize<T>), shift};
   }
 
   __device__ Pack<T> cut() const {

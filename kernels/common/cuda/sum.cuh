@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T, class Formula, class... Operands>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     sum_tiles(TilePlan plan, Sums<T> sums, Formula formula, Operands... operands) {
   using A = Wide<T>;
   constexpr int kSize = kPackSize<T>, kSlots = kSumSlots<Operands...>;
@@ -123,7 +123,8 @@ __global__ void __launch_bounds__(kThreads)
   const int channels = lesser(plan.channels, layout.n - first_channel);
   const int piece = lesser(plan.piece, layout.post - int64_t{piece_number} * plan.piece);
   const int width = channels * piece, strip_size = plan.strips == 1 ? slabs * plan.rows * width : width;
-  const int64_t row_size = layout.n * layout.post, end = (first_slab + slabs) * layout.pre * row_size;
+  const int64_t row_size = layout.n * layout.post;
+  const int64_t end = lesser((first_slab + slabs) * layout.pre * row_size, formula.extent.size);
   const int64_t begin = (first_slab * layout.pre + first_row) * row_size + first_channel * layout.post +
                         int64_t{piece_number} * plan.piece;
 
@@ -162,13 +163,19 @@ __global__ void __launch_bounds__(kThreads)
     int strip;
     const int position = locate(slot, strip);
     const unsigned limit = strip < plan.strips ? strip_size : 0;
+    const int place = strip * width + position;
+    if (place % kSize == 0 && position >= 0 && position + kSize <= limit) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) tile[padded(place) + i] = totals[slot][i];
+      continue;
+    }
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      if (static_cast<unsigned>(position + i) < limit) tile[padded(strip * width + position + i)] = totals[slot][i];
+      if (static_cast<unsigned>(position + i) < limit) tile[padded(place + i)] = totals[slot][i];
     }
   }
   __syncthreads();
-  const int64_t part = first_slab * plan.parts + split * plan.pieces.value() + piece_number;
+  const int64_t part = (first_slab * plan.splits.value() + split) * plan.pieces.value() + piece_number;
   const int64_t first_sum = part * layout.n + first_channel;
   plan.fold(tile, slabs * channels, width, piece,
             [&](int slab, int channel, A total) { sums.set(first_sum + (slab * channels + channel), total); });
@@ -190,17 +197,19 @@ void sum(Cuda& call, const AnyLayout& layout, Math math, Sums<T> sums, Outputs<T
   const Terms formula{math, outputs, extent_of(layout.large_size(), outputs, operands...)};
   const auto run = [&](auto kernel, const auto& plan, int64_t parts) {
     sum_in_parts(call, layout, parts, sums, [&](Sums<T> destination) {
-      call.launch(kernel, plan.blocks, kThreads, plan, destination, formula, for_device(operands)...);
+      call.launch(kernel, plan.blocks, kThreads, plan, destination, formula, for_device(call, operands)...);
     });
   };
-  if (ShortRunsPlan::suits(layout, kSize)) {
+  if (ShortRunsPlan::suits(layout)) {
     run(sum_short_runs<T, Terms, OnDevice<Operands>...>, ShortRunsPlan(layout, kSize, kSlots), 1);
   } else if (LongRunsPlan::suits(layout, kSize)) {
     const LongRunsPlan plan(layout, kSize);
     run(sum_long_runs<T, Terms, OnDevice<Operands>...>, plan, plan.parts);
   } else if constexpr (!std::is_same_v<AnyLayout, Rows>) {
-    const TilePlan plan(layout, kSize, kSlots);
-    run(sum_tiles<T, Terms, OnDevice<Operands>...>, plan, plan.parts);
+    const auto kernel = sum_tiles<T, Terms, OnDevice<Operands>...>;
+    static const int blocks_per_processor = Cuda::blocks_per_processor(kernel, kThreads);
+    const TilePlan plan(layout, kSize, kSlots, blocks_per_processor * Cuda::processors(), kOutputs > 0);
+    run(kernel, plan, plan.parts);
   }
 }
 

@@ -9,7 +9,7 @@ namespace ort_ops::cuda {
 
 // For [n, post] with a short `post`: a block takes many whole runs.
 struct ShortRunsPlan {
-  static bool suits(const Layout& layout, int pack_size);
+  static bool suits(const Layout& layout);
   ShortRunsPlan(const Layout& layout, int pack_size, int slots);
 
   int64_t blocks, runs;
@@ -30,9 +30,9 @@ struct LongRunsPlan {
 // For the rest: a block steps down `pre` with a tile [rows, channels, piece], each thread keeping sums for its own
 // places in the tile, and folds the tile at the end. A step moves by whole packs, so those places stay put.
 struct TilePlan {
-  TilePlan(const Layout& layout, int pack_size, int slots);
+  TilePlan(const Layout& layout, int pack_size, int slots, int resident_blocks, bool writes);
 
-  Layout layout;
+  Layout layout;  // its rows may each be several of those given, and the last one short
   int64_t blocks, parts;
   Divisor<int> pieces, tiles, splits;  // blocks along post, n and pre
   int slabs;                           // above 1 if a tile holds several whole [pre, n, post]
