@@ -100,9 +100,11 @@ def digits(task: Task) -> Twin:
     def forward(batch: Tensors, training: bool) -> Tensor:
         x = batch["x"] / 16
         for block in range(len(digits_model.CHANNELS) - 1):
-            norm = (w[f"norm{block}.{role}"] for role in ("running_mean", "running_var", "weight", "bias"))
-            x = functional.batch_norm(functional.conv2d(x, w[f"conv{block}.weight"], padding=1), *norm, training)
-            x = functional.max_pool2d(x.relu(), 2)
+            mean, var, scale, shift = (
+                w[f"norm{block}.{role}"] for role in ("running_mean", "running_var", "weight", "bias")
+            )
+            x = functional.conv2d(x, w[f"conv{block}.weight"], padding=1)
+            x = functional.max_pool2d(functional.batch_norm(x, mean, var, scale, shift, training).relu(), 2)
         return x.flatten(1) @ w["out.weight"] + w["out.bias"]
 
     return Twin(forward, functional.cross_entropy, _sgd(w, task), w)
@@ -123,8 +125,9 @@ def minilm(task: Task, start: Arrays, encoder: Any = None) -> Twin:
         return output + inputs[0] @ w[f"{stem}.lora_A"] @ w[f"{stem}.lora_B"] * scale
 
     for name, module in encoder.named_modules():
-        if f"{name}.MatMul.lora_A" in w:
-            module.register_forward_hook(partial(adapt, f"{name}.MatMul"))
+        for key in w:
+            if name and key.endswith(f"{name}.MatMul.lora_A"):
+                module.register_forward_hook(partial(adapt, key.removesuffix(".lora_A")))
 
     def forward(batch: Tensors, training: bool) -> Tensor:
         tokens = encoder(**{name: tensor for name, tensor in batch.items() if name != "target"}).last_hidden_state

@@ -6,7 +6,7 @@ from typing import Any
 
 from ort_ops.autodiff.engine import Blocked
 from ort_ops.cli import shared
-from ort_ops.errors import ModelError
+from ort_ops.errors import GradientError, ModelError
 from ort_ops.graph import dims, dtypes
 from ort_ops.graph.export import live_nodes
 from ort_ops.graph.value import Value
@@ -56,7 +56,7 @@ def _try_gradients(plan: Plan, options: Options) -> tuple[list[Initializer], lis
         step.explain_idle_weights(plan, reached, live_nodes(output.builder.nodes, [output])[1])
     except Blocked as error:
         return plan.trained, [*error.problems, "Remedy: --frozen for the weights before these nodes, or ort_ops.rule."]
-    except ModelError as error:
+    except (GradientError, ModelError) as error:
         return [], [str(error)]
     return [entry for entry in plan.trained if entry.name in reached], []
 

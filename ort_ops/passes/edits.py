@@ -14,7 +14,7 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for graph in (model.graph, *model.functions.values()):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
         yield from graph.all_nodes()
 
 

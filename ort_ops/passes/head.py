@@ -7,6 +7,7 @@ from ort_ops.errors import ModelError, nearest
 from ort_ops.graph import dims, dtypes, idioms
 from ort_ops.graph.value import Value
 from ort_ops.passes.normalise import Program
+from ort_ops.passes.splice import release
 
 HEAD_MARK = "ort_ops.head"  # tensor metadata: a new layer, which trains in full beside adapters
 POOLINGS = ("mean", "max", "first", "last", "none")
@@ -80,7 +81,7 @@ def with_head(
     if is_image and pooling not in ("mean", "max"):
         raise ModelError(f"{features.name!r} is [batch, channels, ...], which takes only 'mean' or 'max' pooling.")
     if name in g.named:
-        raise ModelError(f"The model already has a value {name!r}. Give the new output another `name`.")
+        release(g, name)
     width, x = _width(program, features, 1 if is_image else -1), idioms.widen(features)
     if features.rank != 2 and pooling != "none":
         x = _pool(x, pooling, _mask(program, mask, features))

@@ -2,8 +2,21 @@
 
 from collections.abc import Callable, Sequence
 
+from ort_ops.errors import ModelError
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.value import Node, Value
+
+RELEASED = "model/"
+
+
+def release(g: Builder, name: str) -> None:
+    """Free a name that the model uses inside, by putting a prefix before it."""
+    value, moved = g.named.pop(name), RELEASED + name
+    if name in g.inputs or value in g.initializers:
+        raise ModelError(f"The model's input or weight {name!r} has a name that is needed for a new value. Rename it.")
+    while moved in g.named:
+        moved = RELEASED + moved
+    value.name, g.named[moved] = moved, value
 
 
 def take_over(old: Value, new: Value) -> None:

@@ -1,16 +1,15 @@
-"""Lets gradients cross dynamically quantised matrix products, as adapters further up need.
+"""Lets gradients cross the places where a quantised model rounds its activations, as adapters further up need.
 
-Such a product rounds its activation to 8 bits, which has no derivative. The gradient here is that of
-the same product without the rounding: the straight-through estimate.
+Rounding has no derivative. The gradient here is that of the same model without it: the straight-through estimate.
 """
 
-from ort_ops.graph import dtypes
+from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.operator import INTERNAL_DOMAIN
 from ort_ops.graph.registry import Gradients, rule
 from ort_ops.graph.value import Node, Value
 from ort_ops.passes.weights import made_by
 
-_OP_TYPE = "RoundedProduct"  # exists only while a graph is differentiated
+_PRODUCT, _ROUNDING = "RoundedProduct", "Rounded"  # these exist only while a graph is differentiated
 
 
 def _operands(node: Node) -> list[Value | None] | None:
@@ -31,16 +30,26 @@ def _operands(node: Node) -> list[Value | None] | None:
 
 
 def straight_through(node: Node) -> list[Value] | None:
-    if (operands := _operands(node)) is None:
+    """The node again, with a gradient that skips the rounding; None if it ends no rounding."""
+    g, op_type, operands = node.builder, _PRODUCT, _operands(node)
+    if node.op_type == "DequantizeLinear" and node.input(1).shape in ((), (1,)):
+        quantiser = made_by(node.input(0), "QuantizeLinear")
+        op_type, operands = _ROUNDING, None if quantiser is None else [quantiser.input(0), node.input(1)]
+    if not operands:
         return None
-    g = node.builder
     same = g.node(node.op_type, node.inputs, node.attributes, domain=node.domain, name=node.name, strict=False).output
-    same.dtype, same.shape = dtypes.FLOAT, node.output.shape
-    return g.alias(_OP_TYPE, INTERNAL_DOMAIN, operands, {}, node.name, [same]).outputs
+    same.dtype, same.shape = node.output.dtype or dtypes.FLOAT, node.output.shape
+    return g.alias(op_type, INTERNAL_DOMAIN, operands, {}, node.name, [same]).outputs
 
 
-@rule(_OP_TYPE, INTERNAL_DOMAIN)
-def _gradient(node: Node, dy: Value) -> Gradients:
+@rule(_ROUNDING, INTERNAL_DOMAIN)
+def _rounding_gradient(node: Node, dy: Value) -> Gradients:
+    # Beyond the integers' range the value is clipped, which is also how quantisers spell Relu.
+    return [idioms.masked(dy, abs(node.output - node.input(0)) <= node.input(1) * 0.501)]
+
+
+@rule(_PRODUCT, INTERNAL_DOMAIN)
+def _product_gradient(node: Node, dy: Value) -> Gradients:
     matrix, zero = node.input(1).astype(dy), node.optional(3)
     matrix = (matrix if zero is None else matrix - zero.astype(dy)) * node.input(2)
     # With no entry for the scale or the bias, asking to train them is an error.

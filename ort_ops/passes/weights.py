@@ -200,7 +200,7 @@ def _is_geometric(sample: np.ndarray) -> bool:
 
 def _is_triangular(array: np.ndarray) -> bool:
     matrix = array[(0,) * (array.ndim - 2)]
-    lower = np.tri(*matrix.shape, dtype=bool)
+    lower = np.tri(*matrix.shape) > 0
     return min(matrix.shape) > 1 and bool(((matrix == matrix[0, 0]) == lower).all())
 
 

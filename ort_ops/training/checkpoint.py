@@ -61,7 +61,9 @@ def save(folder: Path, run: Run, state: Mapping[str, np.ndarray]) -> None:
     prepare_folder(folder)
     token = uuid.uuid4().hex[:12]
     graphs, state_file, staging = f"graphs-{run.identity}", f"state-{token}.safetensors", folder / f".staging-{token}"
-    history = {_STEPS: np.array(run.history.steps, np.int64), _LOSSES: np.array(run.history.step_losses, np.float32)}
+    tensors = {**state, **{_BEST + name: array for name, array in run.best.items()}}
+    tensors[_STEPS] = np.array(run.history.steps, np.int64)
+    tensors[_LOSSES] = np.array(run.history.step_losses, np.float32)
     with writing.reporting(folder):
         staging.mkdir()
         try:
@@ -69,7 +71,7 @@ def save(folder: Path, run: Run, state: Mapping[str, np.ndarray]) -> None:
                 _write_graphs(staging / graphs, run)
                 shutil.rmtree(folder / graphs, ignore_errors=True)
                 (staging / graphs).rename(folder / graphs)
-            _write_tensors(staging / state_file, {**state, **{_BEST + k: v for k, v in run.best.items()}, **history})
+            _write_tensors(staging / state_file, tensors)
             (staging / state_file).rename(folder / state_file)
         finally:
             shutil.rmtree(staging, ignore_errors=True)

@@ -10,9 +10,9 @@ from ort_ops.graph.dims import Shape, Symbol
 from ort_ops.graph.operator import ValueCheck
 from ort_ops.graph.value import Value
 from ort_ops.passes.normalise import Program
+from ort_ops.passes.splice import RELEASED
 
 Kind = Literal["values", "binary", "classes"]
-RELEASED = "model/"  # put before a name inside the model that a step needs for itself
 SHAPE_COMPLAINT = "The shape of "  # starts the name of the node that fails when a target does not fit
 
 

@@ -12,8 +12,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ort_ops.autodiff.engine import Blocked
 from ort_ops.autodiff.gradients import gradients
-from ort_ops.errors import ModelError
+from ort_ops.errors import GradientError, ModelError
 from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.export import live_nodes
@@ -21,12 +22,12 @@ from ort_ops.graph.operator import ValueCheck
 from ort_ops.graph.value import Node, Value
 from ort_ops.passes import training_mode
 from ort_ops.passes.normalise import Program, normalise
-from ort_ops.passes.splice import splice, take_over
+from ort_ops.passes.splice import release, splice, take_over
 from ort_ops.passes.straight_through import straight_through
 from ort_ops.runtime.state import NEXT
 from ort_ops.training import layout, optim, status
 from ort_ops.training.layout import LEARNING_RATE, SCHEDULE_STEPS, STEP, WEIGHT, Description
-from ort_ops.training.objective import RELEASED, Objective, Term
+from ort_ops.training.objective import Objective, Term
 from ort_ops.training.options import Options
 from ort_ops.training.plan import Plan, some
 
@@ -91,13 +92,9 @@ def _no_dropout(node: Node) -> list[Value] | None:
 
 def _release_names(g: Builder) -> None:
     """Free the names of a step's inputs and outputs, which the model may use inside."""
-    for name, value in list(g.named.items()):
+    for name in list(g.named):
         if name in ("loss", "status", "means", "counts") or name.startswith((WEIGHT, layout.STATE, NEXT, "output/")):
-            if name in g.inputs or value in g.initializers:
-                raise ModelError(f"The model's input or weight {name!r} has a name that a step needs. Rename it.")
-            del g.named[name]
-            value.name = RELEASED + name
-            g.named[value.name] = value
+            release(g, name)
 
 
 def _add_loss(program: Program, options: Options) -> tuple[Objective, list[Term], Value]:
@@ -151,7 +148,11 @@ def _finish(program: Program, outputs: Mapping[str, Value], description: Descrip
         if name in program.source.graph.initializers:
             tensor = model.graph.initializers.pop(name).const_value
             assert tensor is not None
-            value.type, value.shape, value.const_value = ir.TensorType(tensor.dtype), tensor.shape, None
+            value.type, value.shape, value.const_value = (
+                ir.TensorType(tensor.dtype),
+                ir.Shape(tensor.shape.numpy()),
+                None,
+            )
             model.graph.inputs.append(value)
     model.ir_version = max(model.ir_version, program.source.ir_version)
     return Graph(ir.serde.serialize_model(model))
@@ -159,7 +160,15 @@ def _finish(program: Program, outputs: Mapping[str, Value], description: Descrip
 
 def differentiate(plan: Plan, loss: Value) -> dict[str, Value]:
     """The gradient of each chosen weight that the loss depends on."""
-    found = gradients(loss, [entry.value for entry in plan.trained])
+    try:
+        found = gradients(loss, [entry.value for entry in plan.trained])
+    except Blocked as error:
+        if plan.adapters or not any("quantised activation" in problem for problem in error.problems):
+            raise
+        raise GradientError(
+            "The model rounds its activations to integers, which no gradient crosses. Train adapters with `lora` "
+            "(--lora), which estimates it; or train only a head with `trainable`; or use the float model."
+        ) from error
     return {entry.name: each for entry, each in zip(plan.trained, found, strict=True) if each is not None}
 
 
@@ -215,7 +224,7 @@ def build_step(plan: Plan, options: Options) -> tuple[Graph, dict[str, np.ndarra
     if rows := [idioms.size_of(g.inputs[name], 0) for name in batch if g.inputs[name].rank]:
         go = go & (g.vector(*rows).sum() > 0)
     update = optim.Update(state, {entry.name: entry.names for entry in plan.initializers}, found, state[LEARNING_RATE])
-    after = optim.either(go, state, lambda: {STEP: state[STEP] + 1, **moved, **chain.changes(update)})
+    after = optim.either(go, state, lambda: {**chain.changes(update), STEP: state[STEP] + 1, **moved})
 
     messages = [check.message for check in checks]
     description = Description(batch, unused, objective.targets, list(found), messages, chain.batches_per_update)

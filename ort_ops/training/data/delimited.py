@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +26,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
+_END = "\x1a"  # follows the last line, so that a quote that swallows the rest of the file shows
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "?", "-"}
 _PANDAS_INDEX = re.compile(r"|Unnamed: 0")
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
@@ -90,9 +91,13 @@ class DelimitedTable:
                 raise InputError(f"is not {self._encoding} text ({error}). Save it as UTF-8.") from None
 
     def _rows(self, delimiter: str) -> Iterator[Row]:
-        reader, line = csv.reader(self._lines(), delimiter=delimiter, skipinitialspace=True), 1
+        reader, line = csv.reader(chain(self._lines(), [_END]), delimiter=delimiter, skipinitialspace=True), 1
         try:
             for cells in reader:
+                if cells and cells[-1].endswith(_END):
+                    if cells != [_END]:
+                        raise csv.Error("the file ends inside a cell")
+                    return
                 if any(map(str.strip, cells)):
                     yield line, cells
                 line = reader.line_num + 1
