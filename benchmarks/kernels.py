@@ -7,8 +7,10 @@ python -m benchmarks.kernels --device cpu --threads 8 --match "smooth L1"
 import argparse
 import contextlib
 import ctypes
+import math
 import platform
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +54,16 @@ def time_peer(peer: str, problem: Problem, outputs: list[torch.Tensor], options:
     return min(median_time(options.device, action, options.repeats) for action in actions)
 
 
+def time_peers(problem: Problem, outputs: list[torch.Tensor], options: argparse.Namespace) -> dict[str, float]:
+    times = dict.fromkeys(options.peers, math.nan)
+    for peer in times:
+        try:
+            times[peer] = time_peer(peer, problem, outputs, options)
+        except Exception as error:  # one peer's gap should not cost the rest of the table
+            print(f"{peer} cannot run {problem.op}: {error!s:.300}", file=sys.stderr)
+    return times
+
+
 def measure(problem: Problem, rate: float, options: argparse.Namespace) -> Measurement:
     expected = problem.formula(*(t.float() if t.is_floating_point() else t for t in problem.arguments))
     outputs = [torch.full_like(tensor, torch.nan, dtype=problem.inputs[0].dtype) for tensor in expected]
@@ -61,9 +73,7 @@ def measure(problem: Problem, rate: float, options: argparse.Namespace) -> Measu
     del node  # its threads would spin beside the peers'
     check_agreement(outputs, expected)
     limit = (problem.input_bytes() + sum(tensor.nbytes for tensor in outputs)) / rate
-    return Measurement(
-        limit, ours, scratch, {peer: time_peer(peer, problem, outputs, options) for peer in options.peers}
-    )
+    return Measurement(limit, ours, scratch, time_peers(problem, outputs, options))
 
 
 def missed_targets(name: str, device: str, result: Measurement) -> list[str]:
@@ -74,7 +84,7 @@ def missed_targets(name: str, device: str, result: Measurement) -> list[str]:
         lead = 5 if name.startswith("expand dX") and "skewed" in name else 1 / LEVEL
         met = {
             "copy rate": result.limit / ours >= AT_COPY_RATE,
-            "compile": peers.get("compile", torch.inf) >= lead * ours,
+            "compile": peers.get("compile", math.inf) >= lead * ours,
             "scratch": (result.scratch or 0) < 0.05,
         }
     else:
