@@ -4,7 +4,10 @@
 # Sets `gencode`. With no ARCHITECTURES: machine code for Ampere, Ada, Hopper and Blackwell, as far as NVCC knows them,
 # and PTX for Turing and whatever comes next.
 function(choose_gencode)
-  execute_process(COMMAND "${NVCC}" --list-gpu-code OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
+  execute_process(COMMAND "${NVCC}" --list-gpu-code RESULT_VARIABLE result OUTPUT_VARIABLE known ERROR_VARIABLE log)
+  if(NOT result EQUAL 0)
+    message(FATAL_ERROR "It does not run (${result}). ${log}")
+  endif()
   if(ARCHITECTURES)
     string(REPLACE "," ";" generations "${ARCHITECTURES}")
     list(TRANSFORM generations REPLACE "(.+)" "-gencode=arch=compute_\\1,code=[sm_\\1,compute_\\1]")
