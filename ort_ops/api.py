@@ -9,7 +9,7 @@ from ort_ops.errors import ModelError
 from ort_ops.graph import files
 from ort_ops.passes import lower as lowering
 from ort_ops.passes.normalise import normalise
-from ort_ops.passes.weights import trainable_initializers
+from ort_ops.passes.weights import survey, trainable_initializers
 
 
 def grad(
@@ -30,7 +30,8 @@ def grad(
     g = program.builder
     target = program.find(next(iter(program.outputs), "") if of is None else of, "`of`")
     if wrt is None:
-        sources = trainable_initializers(g, program.source)
+        # In a model written by hand, the only weight may look like a constant.
+        sources = trainable_initializers(g, program.source) or [entry.value for entry in survey(g)]
     else:
         sources = [program.find(name, "`wrt`") for name in dict.fromkeys([wrt] if isinstance(wrt, str) else wrt)]
     if not sources:

@@ -147,6 +147,11 @@ def test_default_keeps_the_interface_and_adds_each_weight():
     assert [output.name for output in result.graph.output] == ["y", "first_grad", "second_grad"]
 
 
+def test_default_finds_a_lone_scalar_weight():
+    model = parse("g(float x) => (float y) <float w = {3}> { y = Mul(x, w) }")
+    assert run(ort_ops.grad(model), {"x": f(5)})["w_grad"] == 5
+
+
 def test_unwanted_gradients_are_not_computed():
     kinds = [node.op_type for node in ort_ops.grad(parse(TWO_LAYERS), wrt="second").graph.node]
     assert (kinds.count("MatMul"), kinds.count("Mul")) == (3, 0)

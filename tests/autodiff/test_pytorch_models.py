@@ -46,7 +46,7 @@ def traced_gradient(weight, initializers, gradients):
     copies = [
         turn(gradients[key]).reshape(weight.shape)
         for key in gradients
-        for turn in (np.asarray, np.transpose)[: 1 + (weight.ndim == 2)]
+        for turn in (np.asarray, np.transpose)[: 1 + (weight.ndim == 2 and 1 not in weight.shape)]
         if initializers[key].size == weight.size and np.array_equal(turn(initializers[key]).ravel(), weight.ravel())
     ]
     if copies:

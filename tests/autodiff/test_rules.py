@@ -1,5 +1,7 @@
 """Every sample node against finite differences: however much is known of its shapes, and to second order."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -43,3 +45,27 @@ def test_native_kernels_agree_with_standard_operators(sample, shapes, device_bac
     for name, actual in run(model, feeds, device_backend).items():
         if has_floats(actual):
             assert_close(actual, expected[name], 1e-4, name)
+
+
+def converted(sample, dtype):
+    """The sample in another float type, with values that float16 holds exactly."""
+    inputs = [
+        array.astype(np.float16).astype(dtype) if has_floats(array) and index not in sample.fixed else array
+        for index, array in enumerate(sample.inputs)
+    ]
+    return dataclasses.replace(sample, inputs=inputs)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 5e-2), ("float64", 1e-3)])
+@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+def test_gradient_runs_in_every_type_that_the_operator_does(sample, dtype, tolerance):
+    try:
+        model, feeds, _ = converted(sample, dtype).build("dynamic")
+        plain_session(model).run(None, feeds)
+    except Exception:
+        pytest.skip(f"ONNX Runtime has no {dtype} kernel for this operator")
+    model, feeds, wrt = seeded_gradient(converted(sample, dtype), "dynamic")
+    actual, expected = run(model, feeds), run(*seeded_gradient(converted(sample, "float32"), "dynamic")[:2])
+    for name in wrt:
+        assert actual[f"{name}_grad"].dtype == dtype
+        assert_close(actual[f"{name}_grad"], expected[f"{name}_grad"], tolerance, name)

@@ -33,12 +33,12 @@ def grid_sample(node: Node) -> list[Value]:
 
 @rule("AffineGrid")
 def affine_grid(node: Node, dy: Value) -> Gradients:
-    g, theta, size = node.builder, node.input(0), node.input(1)
+    g, theta, size = node.builder, widen(node.input(0)), node.input(1)
     rank, point_count = size_of(theta, 1), idioms.product(size[2:])
     identity = idioms.arange(rank)[None, :, None].equal(idioms.arange(rank + 1)).astype(theta)
     points = g.node("AffineGrid", [identity, g.vector(1, size[1:])], node.attributes).output.reshape(point_count, rank)
     homogeneous = g.Concat(points, idioms.full(g.vector(point_count, 1), 1, theta), axis=1)
-    return [dy.reshape(size_of(theta, 0), point_count, rank).transpose(0, 2, 1) @ homogeneous]
+    return [(widen(dy).reshape(size_of(theta, 0), point_count, rank).transpose(0, 2, 1) @ homogeneous).astype(dy)]
 
 
 @expansion("DeformConv")

@@ -1,0 +1,21 @@
+import pytest
+
+from tests.autodiff.node_tests import node_tests, outcome
+
+SHARES = 8  # lets pytest-xdist spread the work without every worker listing the tests at start-up
+# Each is refused with a message that says why; docs/coverage.md lists them.
+REFUSED = {
+    "test_averagepool_1d_dilations_same_lower",
+    "test_averagepool_1d_dilations_same_upper",
+    "test_identity_opt",
+    "test_loop16_seq_none",
+    "test_scan_sum",
+}
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_onnx_node_tests_pass_finite_differences(share):
+    assert len(node_tests()) > 1000
+    outcomes = {test.name: outcome(test) for test in node_tests()[share::SHARES]}
+    expected = {name: "refused" if name in REFUSED else "passed" for name in outcomes}
+    assert {name: found for name, found in outcomes.items() if found[0] != expected[name]} == {}
