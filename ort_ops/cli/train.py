@@ -18,6 +18,7 @@ from ort_ops.training.api import add_head
 from ort_ops.training.data.data_file import DataFile
 from ort_ops.training.trainer import Trainer
 
+_STEPS_WORTH_SAVING = 100  # after an earlier error, a checkpoint would only be in the way of the next try
 _SCHEDULES = {"cosine": optim.Cosine, "linear": optim.Linear}
 
 
@@ -74,7 +75,7 @@ def add_to(commands: Any) -> None:
     add("--plot", metavar="FILE.png")
     add("--checkpoint", metavar="FOLDER", help="saved after each epoch (default: OUT.onnx.checkpoint, on Ctrl-C)")
     add("--checkpoint-every", type=int, metavar="N", help="and every N steps")
-    add("--resume", action="store_true", help="go on from the checkpoint, with the model and optimiser that it holds")
+    add("--resume", action="store_true", help="go on from the checkpoint, with its model, loss and optimiser")
 
 
 def _configured(kind: Any, label: str, **options: Any) -> Any:
@@ -152,6 +153,7 @@ def run(arguments: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="ort-ops-", ignore_cleanup_errors=True) as scratch:
         if arguments.resume:
             trainer = Trainer.load(folder, arguments.backend, threads=arguments.threads)
+            trainer.lr = trainer.lr if arguments.lr is None else arguments.lr
         else:
             trainer = _new_trainer(arguments, Path(scratch))
         _fit(trainer, arguments, folder)
@@ -173,13 +175,13 @@ def run(arguments: argparse.Namespace) -> None:
 def _fit(trainer: Trainer, arguments: argparse.Namespace, folder: Path) -> None:
     if arguments.epochs < 1:
         raise InputError(f"--epochs is {arguments.epochs}, but must be 1 or more.")
-    progress = trainer._run.progress
-    counted_from = progress.epoch if progress.first_epoch is None else progress.first_epoch
-    trainer._run.rescue_folder = folder
+    # Here --epochs counts the whole run, however often it is resumed.
+    trainer._run.progress.epochs_asked = trainer._run.progress.last_epoch = arguments.epochs
+    trainer._run.rescue_folder, steps_before = folder, trainer.steps
     try:
         trainer.fit(
             _data_file(arguments, arguments.data),
-            max(0, arguments.epochs - counted_from),  # here --epochs counts the whole run
+            arguments.epochs,
             arguments.batch_size,
             shuffle=arguments.shuffle,
             drop_last=arguments.drop_last,
@@ -190,6 +192,11 @@ def _fit(trainer: Trainer, arguments: argparse.Namespace, folder: Path) -> None:
             checkpoint_every=arguments.checkpoint_every,
             progress=False if arguments.quiet else None,
         )
+    except Error as error:
+        if trainer.steps - steps_before < _STEPS_WORTH_SAVING:
+            raise
+        trainer.save(folder)
+        raise InputError(f"{error} The run is saved in '{folder}'; --resume goes on from there.") from None
     except KeyboardInterrupt:
         if (folder / checkpoint.MANIFEST).exists():
             print("To go on, run the same command with --resume.", file=sys.stderr)

@@ -9,8 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_ops.errors import ModelError, nearest
+from ort_ops.graph.export import WEIGHT_MARK
 from ort_ops.passes import edits, patterns
-from ort_ops.passes.weights import Initializer, torch_kinds
+from ort_ops.passes.weights import VIEWS, Initializer, torch_kinds
 
 _LARGEST_MERGED_BY_DYNAMO = 1024
 
@@ -33,7 +34,7 @@ def merged(weights: Iterable[Initializer], source: ir.Model) -> list[Initializer
     from_dynamo = bool(torch_kinds(source))
 
     def seems_merged(weight: Initializer) -> bool:
-        if len(weight.uses) < 2 or _is_table(weight):
+        if len(weight.uses) < 2 or _is_table(weight) or WEIGHT_MARK in weight.tensor.metadata_props:
             return False
         if from_dynamo:
             modules = {patterns.module_of(node.metadata) for node, _ in weight.uses}
@@ -100,6 +101,7 @@ def split(model: ir.Model, names: Iterable[str]) -> None:
             continue
         tensor = value.const_value
         assert tensor is not None
+        _separate_views(editor, value)
         readers = []
         for node, index in list(value.uses()):
             if edits.is_op(node, "Identity") and node.graph is model.graph and not node.outputs[0].is_graph_output():
@@ -112,6 +114,16 @@ def split(model: ir.Model, names: Iterable[str]) -> None:
             copy = editor.initializer(editor.fresh(stem), tensor)
             copy.metadata_props.update(value.metadata_props)
             node.replace_input_with(index, copy)
+
+
+def _separate_views(editor: edits.Editor, value: ir.Value) -> None:
+    """Repeat each node that rearranges the value, so that it serves a single reader."""
+    for view, index in list(value.uses()):
+        if index == 0 and edits.is_op(view, *VIEWS) and view.graph is editor.graph:
+            _separate_views(editor, view.outputs[0])
+            for reader, position in list(view.outputs[0].uses())[1:]:
+                twin = editor.add(view, str(value.name), view.op_type, *view.inputs, **view.attributes)
+                reader.replace_input_with(position, twin)
 
 
 def separate_statistics(model: ir.Model) -> None:

@@ -48,7 +48,7 @@ _PARAMETERS = {
     "MatMul": (0, 1),
     "PRelu": (1,),
 }
-_VIEWS = {"Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
+VIEWS = {"Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 _NO_GRADIENT = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape", "Size", "CastLike"}
 _PARAMETER_NAME = re.compile(r"(^|[._/])(weight|bias|logit_scale)$")
 _CONSTANT_NAME = re.compile(
@@ -95,11 +95,11 @@ def survey(g: Builder, source: ir.Model | None = None) -> list[Initializer]:
 
     def follow(entry: Initializer, value: Value) -> None:
         for node, index in readers[value]:
-            if node.op_type in _VIEWS and index == 0 and readers[node.output]:
+            if node.op_type in VIEWS and index == 0 and readers[node.output]:
                 if node.op_type == "Identity" and value is entry.value and node.output.name:
                     entry.aliases.append(node.output.name)
                 follow(entry, node.output)
-            else:
+            elif node.op_type not in _NO_GRADIENT:
                 entry.uses.append((node, index))
 
     stored = {} if source is None else source.graph.initializers
@@ -134,7 +134,7 @@ def _why_constant(entry: Initializer, kinds: dict[str, str]) -> str | None:
     for node, index in entry.uses:
         if index in _SETTINGS.get(node.op_type, ()):
             return f"a setting of {node.op_type}"
-    if all(node.op_type in _NO_GRADIENT for node, _ in entry.uses):
+    if not entry.uses:
         return "only compared or measured"
     noted = {kinds.get(name) for name in (entry.name, *entry.origins)}
     if "PARAMETER" in noted:

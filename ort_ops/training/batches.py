@@ -85,7 +85,8 @@ class Inputs:
         if isinstance(given, tuple | list) and len(given) == len(self.ports):
             return dict(zip(self.ports, given, strict=True))
         if not isinstance(given, Mapping):
-            raise InputError(f"A batch is a dict with the keys {expected}, but this is a {type(given).__name__}.")
+            found = type(given).__name__ + (f" of {len(given)}" if isinstance(given, tuple | list) else "")
+            raise InputError(f"A batch is a dict or tuple of the arrays {expected}, but this is a {found}.")
         missing = [name for name in self.ports if name not in given]
         for name in given:
             if name not in self.ports and name not in self.unused:

@@ -11,7 +11,8 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 import onnx
@@ -45,7 +46,9 @@ def _manifest(folder: Path) -> dict[str, Any]:
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise InputError(f"'{path}' is not an ort-ops checkpoint. Choose another folder.")
     if (version := manifest.get("format_version")) != FORMAT_VERSION:
-        raise InputError(f"'{folder}' has format {version}, but this ort-ops reads {FORMAT_VERSION}. Upgrade ort-ops.")
+        raise InputError(
+            f"'{folder}' has format {version!r}, but this ort-ops reads {FORMAT_VERSION}. Upgrade ort-ops."
+        )
     return manifest
 
 
@@ -124,9 +127,23 @@ def load(folder: Path) -> tuple[Run, dict[str, np.ndarray]]:
         raise InputError(f"The checkpoint '{folder}' cannot be read: {cause}. Copy the whole folder again.") from None
 
 
+def _check_types(manifest: dict[str, Any]) -> None:
+    """So that an edited manifest fails here, and not in the middle of training."""
+    for owner, values in (
+        (Run, {name: manifest[name] for name in ("seed", "sources", "labels", "columns")}),
+        (Progress, manifest["progress"]),
+        *((Adapter, each) for each in manifest["adapters"]),
+    ):
+        for name, hint in get_type_hints(owner).items():
+            kinds = [get_origin(each) or each for each in (get_args(hint) if isinstance(hint, UnionType) else [hint])]
+            if name in values and not isinstance(values[name], (*kinds, *[int] * (float in kinds))):
+                raise ValueError(f"{name!r} in {MANIFEST} cannot be {values[name]!r}")
+
+
 def _read(folder: Path, manifest: dict[str, Any]) -> tuple[Run, dict[str, np.ndarray]]:
     if not re.fullmatch(_GRAPHS, manifest["graphs"]) or not re.fullmatch(_STATE, manifest["state"]):
         raise ValueError(f"{MANIFEST} names files that are not a checkpoint's")
+    _check_types(manifest)
     model_path, *paths = (folder / manifest["graphs"] / name for name in _GRAPH_FILES)
     model = files.load(model_path)
     step, evaluation = (Graph(onnx.ModelProto.FromString(path.read_bytes())) for path in paths)
@@ -139,7 +156,7 @@ def _read(folder: Path, manifest: dict[str, Any]) -> tuple[Run, dict[str, np.nda
             if value.dtype is None or array.dtype != value.dtype.numpy() or value.shape != array.shape:
                 raise ValueError(f"{name!r} is {array.dtype}{list(array.shape)}, which does not fit the step")
     history = History()
-    history._rows = [{k: float(v) if isinstance(v, str) else v for k, v in row.items()} for row in manifest["history"]]
+    history._rows = [{k: v if isinstance(v, int) else float(v) for k, v in row.items()} for row in manifest["history"]]
     history.steps.extend(tensors[_STEPS].tolist())
     history.step_losses.extend(tensors[_LOSSES].tolist())
     run = Run(

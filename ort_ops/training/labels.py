@@ -1,6 +1,7 @@
 """Class names, and their numbers."""
 
 import json
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,9 +14,13 @@ from ort_ops.training.plan import some
 METADATA_KEY = "ort_ops.labels"
 
 
+def _text(label: object) -> str:
+    return label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+
+
 def folded(text: object) -> str:
-    """Text without the letter case and spacing that people do not mean anything by."""
-    return " ".join((text.decode(errors="replace") if isinstance(text, bytes) else str(text)).split()).casefold()
+    """Text without the letter case, spacing and Unicode variants that people do not mean anything by."""
+    return " ".join(unicodedata.normalize("NFKC", _text(text)).split()).casefold()
 
 
 def is_text(array: Any) -> bool:
@@ -30,7 +35,7 @@ def checked(names: Iterable[object], target: Target | None) -> list[str]:
         raise InputError("Labels name classes, but the loss compares numbers. Choose a loss for classes.")
     if isinstance(names, str):
         raise InputError(f"`labels` is {names!r}, but must be a list of names.")
-    found = [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in names]
+    found = list(map(_text, names))
     if len(set(map(folded, found))) < len(found):
         raise InputError(f"The labels {some(found, 10)} hold one name twice.")
     if len(found) < 2 or len(found) > (target.classes or len(found)):

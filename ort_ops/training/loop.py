@@ -47,9 +47,8 @@ class Loop:
         self._begin()
         try:
             with self._deferring_interrupts():
-                assert progress.first_epoch is not None
-                while progress.epoch < progress.first_epoch + self.epochs and not self._has_stalled():
-                    self._epoch(progress.first_epoch + self.epochs)
+                while progress.epoch < progress.last_epoch and not self._has_stalled():
+                    self._epoch(progress.last_epoch)
                 self._finish()
         except KeyboardInterrupt:
             if self._is_whole:
@@ -80,8 +79,8 @@ class Loop:
             batches = (self.data.count(self.batching) or 0) * self.epochs
             updates = math.ceil(batches / stepper.description.batches_per_update)
             stepper.state.write(layout.SCHEDULE_STEPS, np.array(updates, np.int64))
-        if progress.first_epoch is None:
-            progress.first_epoch = progress.epoch
+        if progress.epochs_asked != self.epochs:
+            progress.epochs_asked, progress.last_epoch = self.epochs, progress.epoch + self.epochs
 
     def _epoch(self, last: int) -> None:
         stepper, progress, history = self.stepper, self.stepper.run.progress, self.stepper.run.history
@@ -166,7 +165,7 @@ class Loop:
                         f"Kept the best weights, of epoch {progress.epoch - progress.epochs_since_best}.",
                         file=sys.stderr,
                     )
-            progress.first_epoch, progress.best_loss, progress.epochs_since_best, run.best = None, None, 0, {}
+            progress.epochs_asked, progress.best_loss, progress.epochs_since_best, run.best = None, None, 0, {}
         self._stop_if_asked()
 
     @contextmanager

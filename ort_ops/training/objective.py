@@ -11,6 +11,7 @@ from ort_ops.graph.operator import ValueCheck
 from ort_ops.graph.value import Value
 from ort_ops.passes.normalise import Program
 from ort_ops.passes.splice import RELEASED
+from ort_ops.training.status import literal
 
 Kind = Literal["values", "binary", "classes"]
 SHAPE_COMPLAINT = "The shape of "  # starts the name of the node that fails when a target does not fit
@@ -137,6 +138,10 @@ class Objective:
         opaque = given.builder.node("Identity", [given]).output
         opaque.shape = None if given.rank is None else dims.unknown(given.rank)
         message = f"{SHAPE_COMPLAINT}{complaint}, and is never broadcast"
-        checked = idioms.require(opaque, ~idioms.shape_of(opaque).equal(expected), message)
+        sizes = idioms.shape_of(opaque)
+        wrong = ~sizes.equal(expected)
+        detail = ": axis {index} has size {found:.0f}, not {other:.0f}."
+        self.checks.append(ValueCheck(literal(message) + detail, wrong, sizes, expected))  # a CUDA node cannot fail
+        checked = idioms.require(opaque, wrong, message)
         checked.shape = shape
         return checked

@@ -18,7 +18,8 @@ class Progress:
     """Where `fit` is."""
 
     epoch: int = 0  # how many are finished, over all calls
-    first_epoch: int | None = None  # where the unfinished call began
+    epochs_asked: int | None = None  # by the call that is unfinished
+    last_epoch: int = 0  # where that call ends
     batch: int = 0  # how many of this epoch are used up
     order: list[int | None] = field(default_factory=list)  # what decides this epoch's batches
     loss_sum: float = 0.0

@@ -42,18 +42,20 @@ def finite_check(message: str, values: Sequence[Value]) -> ValueCheck:
 def combine(g: Builder, checks: Sequence[ValueCheck]) -> Value:
     """The status. Its code counts the checks from 1."""
 
-    def padded(vector: Value, last: float) -> Value:
-        return g.Concat(vector.astype(dtypes.DOUBLE), np.array([last]), axis=0)
+    def padded(vector: Value) -> Value:
+        return g.Concat(vector.astype(dtypes.DOUBLE), np.zeros(1), axis=0)
 
     status = g.constant(np.zeros(4))
     for code, check in reversed(list(enumerate(checks, 1))):
+        # The place after the last stands for "none". Infinity would not do: CUDA's ReduceMin never gives it.
         size = idioms.size_of(check.bad, 0)
-        places = g.Where(check.bad, idioms.arange(size).astype(dtypes.DOUBLE), np.inf)
-        first = g.ReduceMin(padded(places, np.inf), keepdims=1)
-        index = g.Min(first, size.astype(dtypes.DOUBLE)).astype(dtypes.INT64)
-        found = padded(check.found, 0)[index]
-        other = np.zeros(1) if check.other is None else padded(check.other, 0)[index]
-        status = g.Where(first < np.inf, g.Concat(np.array([float(code)]), first, found, other, axis=0), status)
+        end = size.astype(dtypes.DOUBLE)
+        places = g.Where(check.bad, idioms.arange(size).astype(dtypes.DOUBLE), end)
+        first = g.ReduceMin(g.Concat(places, end, axis=0), keepdims=1)
+        index = first.astype(dtypes.INT64)
+        found = padded(check.found)[index]
+        other = np.zeros(1) if check.other is None else padded(check.other)[index]
+        status = g.Where(first < end, g.Concat(np.array([float(code)]), first, found, other, axis=0), status)
     return status
 
 

@@ -99,7 +99,10 @@ def _release_names(g: Builder) -> None:
 
 def _add_loss(program: Program, options: Options) -> tuple[Objective, list[Term], Value]:
     objective = Objective(program, options.output)
+    count_before = len(program.builder.initializers)
     terms = options.loss._terms(objective)
+    if added := list(program.builder.initializers)[count_before:]:
+        raise ModelError(f"The loss adds the weight {added[0].name!r}, which would not train. Add it to the model.")
     is_double = any(value.dtype == dtypes.DOUBLE for value in program.outputs.values())
     loss = reduce(Value.__add__, (term.mean for term in terms)).astype(dtypes.DOUBLE if is_double else dtypes.FLOAT)
     return objective, terms, loss

@@ -148,7 +148,7 @@ class Trainer:
         checkpoint_every: int | None = None,
         progress: bool | None = None,
     ) -> History:
-        """Train for `epochs` more epochs; after an unfinished call, go on with that one instead.
+        """Train for `epochs` more epochs; the same call after an interruption trains only for the rest.
 
         `data` is a dict or tuple of arrays, a file, an iterable of batches, or a function from the epoch's
         number to such an iterable. `validation` is any of these, or the share of the rows to hold out.

@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import signal
-from pathlib import Path
 
 import onnx
 import pytest
@@ -21,7 +20,6 @@ from tests.training.helpers import (
 
 DATA = classification(rows=50)
 FIT = {"epochs": 3, "batch_size": 8, "validation": 0.2, "patience": 2, "progress": False}
-FORMAT_1 = Path(__file__).parent / "format_1"
 
 
 def elaborate(backend="standard"):
@@ -102,6 +100,14 @@ def test_epochs_split_over_a_save_are_those_of_one_call(tmp_path):
     assert second.labels == ["a", "b", "c"]
 
 
+def test_another_number_of_epochs_after_an_interruption_counts_from_there(tmp_path, monkeypatch):
+    one = trainer(network(), loss="cross_entropy")
+    interrupt_during(monkeypatch, one, 7)
+    with pytest.raises(KeyboardInterrupt):
+        one.fit(DATA, epochs=9, checkpoint=tmp_path)
+    assert load(tmp_path).fit(DATA, epochs=2)["step"] == [2, 4, 6, 8, 10]
+
+
 def test_resuming_on_other_data_warns_and_starts_the_epoch_again(tmp_path, monkeypatch):
     one = trainer(network(), loss="cross_entropy")
     interrupt_during(monkeypatch, one, 2)
@@ -178,6 +184,12 @@ def test_a_damaged_or_newer_checkpoint_gets_a_message(tmp_path):
                 load(tmp_path)
         path.write_bytes(whole)
     manifest = tmp_path / "checkpoint.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 99}))
-    with pytest.raises(ort_ops.Error, match=r"format 99.*Upgrade ort-ops"):
-        load(tmp_path)
+    whole = json.loads(manifest.read_text())
+    for edit, message in [
+        ({"format_version": 99}, "format 99.*Upgrade ort-ops"),
+        ({"seed": "3"}, "'seed' in checkpoint.json cannot be '3'"),
+        ({"state": "../other.safetensors"}, "not a checkpoint's"),
+    ]:
+        manifest.write_text(json.dumps(whole | edit))
+        with pytest.raises(ort_ops.Error, match=message):
+            load(tmp_path)

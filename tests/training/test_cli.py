@@ -139,6 +139,17 @@ def test_an_error_is_one_message_and_loses_nothing(command, message, capsys):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
+def test_a_late_bad_batch_saves_the_run_and_resume_goes_on_after_it(capsys):
+    data = classification(rows=240)
+    data["target"][221] = 7
+    np.savez("data.npz", **data)
+    command = f"{TRAIN} --batch-size 2 --no-shuffle"
+    assert run(command) == 1
+    assert re.search(r"(?s)Step 111: .*target\[1\] is 7.*rows 220, 221.*--resume", capsys.readouterr().err)
+    assert run(f"{command} --resume") == 0
+    assert "after 119 steps" in capsys.readouterr().out
+
+
 def test_overwrite_replaces_the_model_when_asked():
     run(TRAIN)
     assert run(f"{TRAIN} -o model.onnx --overwrite") == 0

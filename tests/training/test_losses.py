@@ -207,7 +207,7 @@ def test_a_flat_target_fits_one_column_but_nothing_broadcasts():
 
 
 def test_a_target_does_not_broadcast_along_an_unnamed_size(device_backend):
-    with pytest.raises(ort_ops.Error, match=r"'target' does not fit 'y'.*x \[5, 3\], target \[1, 1\]"):
+    with pytest.raises(ort_ops.Error, match=r"'target' does not fit 'y', and is never broadcast"):
         trainer(linear(rows=None), device_backend, loss="mse").step({"x": normal(5, 3), "target": [[1.0]]})
 
 
@@ -227,6 +227,7 @@ def test_a_loss_on_probabilities_points_to_the_logits():
         ({"loss": lambda y, t: 1.0}, "must return a value"),
         ({"loss": losses.CrossEntropy(class_weights=[1, 2])}, "each of the 3 classes"),
         ({"loss": losses.CrossEntropy(label_smoothing=2)}, "label_smoothing is 2"),
+        ({"loss": lambda y, t: y * y.builder.weight("scale", [1.0])}, "'scale', which would not train"),
         ({"loss": losses.CrossEntropy(axis=2)}, "class axis is 2"),
         ({"loss": "mse", "optimiser": "sgd"}, "Did you mean 'optimizer'"),
     ],

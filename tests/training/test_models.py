@@ -45,3 +45,13 @@ def test_the_classifier_is_level_with_sgd_classifier(device_backend):
 
 def test_the_convolutional_network_reads_digits(device_backend):
     assert held_out_score(TASKS["digits"](), device_backend) > 0.97
+
+
+def test_the_convolutional_network_resumes_to_the_same_bits(tmp_path, device_backend):
+    task = TASKS["digits"]()
+    first = ort_ops.Trainer(task.model, device_backend, threads=1, **task.options)
+    first.save(tmp_path)
+    second = ort_ops.Trainer.load(tmp_path, device_backend, threads=1)
+    for trainer in (first, second):
+        trainer.fit(task.train, progress=False)
+    assert first.export() == second.export()

@@ -137,10 +137,11 @@ def language_model():
             self.out = torch.nn.Linear(6, 11, bias=False)
             self.out.weight = self.embed.weight
             self.logit_scale = torch.nn.Parameter(torch.tensor(0.7))
+            self.offset = torch.nn.Parameter(torch.randn(6))
             self.register_buffer("inv_freq", 100 ** -(torch.arange(6) / 6))
 
         def forward(self, ids):
-            x = self.first(self.embed(ids)) * (ids[..., None] * self.inv_freq).cos()
+            x = self.first(self.embed(ids) + self.offset[None][None]) * (ids[..., None] * self.inv_freq).cos()
             x = x * (x.pow(2).mean(-1, keepdim=True) + 1e-3).rsqrt()
             return self.out(self.second(self.mix(x).masked_fill(ids[..., None] == 0, -3.0))) * self.logit_scale
 
@@ -176,7 +177,7 @@ def test_an_export_trains_as_its_pytorch_module_does_once_split_and_tied(dynamo)
 
 def test_sharing_that_is_meant_is_kept_and_can_be_set_by_name():
     model = parse("""m (float[n, 1] x) => (float[n, 1] y) <float[1, 1] w = {2}, float[1, 1] v = {2}>
-        { a = MatMul(x, w) b = MatMul(a, w) y = MatMul(b, v) }""")
+        { t = Transpose<perm = [1, 0]>(w) a = MatMul(x, t) b = MatMul(a, t) y = MatMul(b, v) }""")
     for options, expected in [({}, [8, 4]), ({"split": "w"}, [4, 4, 4]), ({"tie": [("w", "v")]}, [12])]:
         with warnings.catch_warnings():
             warnings.simplefilter("error")

@@ -129,7 +129,9 @@ class DelimitedTable:
         marked = [row for row in wide if not landmarks.isdisjoint(folded(cell.lstrip("# ")) for cell in row[1])]
         full = [row for row in wide if _filled(row[1]) >= usual]
         line, cells = next((row for row in marked if row in full), (marked or full)[0])
-        if not marked and sum(map(_is_number, cells)) * 2 >= usual and not all(map(str.isdigit, cells[:-1])):
+        numbers = [cell for cell in cells if _is_number(cell)]
+        is_counted = len(numbers) > 2 and numbers == list(map(str, range(len(numbers))))  # pandas' default names
+        if not marked and len(numbers) * 2 >= usual and not is_counted:
             raise InputError(f"has numbers on line {line}, but needs the columns' names there. Add a header row.")
         return line, [cells[0].removeprefix("# "), *cells[1:]]  # as numpy.savetxt writes it
 
@@ -153,6 +155,8 @@ class DelimitedTable:
     def _find_decimal(self, positions: Sequence[int]) -> str:
         doubt = None
         for line, cells in self._data_rows():
+            if set(".,").isdisjoint("".join(cells)):
+                continue
             for position in positions:
                 marks = numerals.decimal_marks(cell := cells[position])
                 if len(marks) == 1:

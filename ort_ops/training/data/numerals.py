@@ -4,6 +4,7 @@ import math
 import re
 
 _TIDY = str.maketrans({"\u2212": "-", "\u2013": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
+_TIDY |= {wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)}  # full-width forms
 _TRUTH = {"true": 1.0, "false": 0.0}
 _QUOTED_BY_EXCEL = re.compile(r"""="(.*)"|'(.*)""")
 
