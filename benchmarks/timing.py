@@ -11,12 +11,19 @@ BUDGET = 200_000  # microseconds; a slow call is repeated only as often as fits
 
 
 def median_time(device: str, action: Action, repeats: int) -> float:
-    action()
+    warm_up(device, action)
     first = wall_time(device, action)
     repeats = max(1, min(repeats, int(BUDGET / first)))
     if device == "cuda":
         return statistics.median(device_times(action, repeats))
     return statistics.median([first, *(wall_time(device, action) for _ in range(repeats - 1))])
+
+
+def warm_up(device: str, action: Action) -> None:
+    """On the CPU this takes a while: new threads can share a core until the scheduler has spread them out."""
+    spent = wall_time(device, action)
+    while device == "cpu" and spent < BUDGET:
+        spent += wall_time(device, action)
 
 
 def wall_time(device: str, action: Action) -> float:

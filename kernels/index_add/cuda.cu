@@ -139,8 +139,8 @@ void gather_in_units(Cuda& call, const Item* sorted, const void* updates, int64_
 }  // namespace cuda
 
 template <class T>
-Grouped<T> group_by_row(Cuda& call, const T* updates, int64_t width, const int64_t* indices, int64_t count,
-                        int64_t rows) {
+void add_by_row(Cuda& call, const Scatter& scatter, const T* updates, T* out) {
+  const auto [indices, count, rows, width] = scatter;
   using namespace cuda;
   const Item* sorted = sort_by_row(call, indices, count, rows);
   int64_t* offsets = call.scratch<int64_t>(rows + 1);
@@ -148,7 +148,7 @@ Grouped<T> group_by_row(Cuda& call, const T* updates, int64_t width, const int64
   T* grouped = call.scratch<T>(count * width);
   const bool in_packs = is_aligned(updates) && width % kPackSize<T> == 0;
   (in_packs ? gather_in_units<uint4> : gather_in_units<T>)(call, sorted, updates, count, width * sizeof(T), grouped);
-  return {grouped, offsets};
+  sum_segments(call, Segments{offsets, rows, count, width}, grouped, out);
 }
 
 static const Registration<Cuda, IndexAdd> registration;

@@ -12,16 +12,12 @@ ORT_OPS_HOST_DEVICE int64_t target_row(int64_t index, int64_t rows) {
   return index < -rows || index >= rows ? rows : index < 0 ? index + rows : index;
 }
 
-// Updates in a stable order by target row, and the offsets of each row's run. Each device defines
-//   Grouped<T> group_by_row(Device&, const T* updates, int64_t width, const int64_t* indices, int64_t count, int64_t
-//   rows)
-template <class T>
-struct Grouped {
-  const T* updates;
-  const int64_t* offsets;
+struct Scatter {
+  const int64_t* indices;
+  int64_t count, rows, width;
 };
 
-// Sorting first makes the order of every sum fixed, which atomics would not.
+// Each device defines `add_by_row(call, scatter, updates, out)`. It adds in a fixed order, which atomics would not.
 struct IndexAdd {
   static Signature signature() {
     return {kInternalDomain, "IndexAdd", {{"Updates"}, {"Indices", kInt64}, {"Rows", kInt64 | kOnHost}}, {{"Out"}}};
@@ -43,9 +39,7 @@ struct IndexAdd {
     const Shape shape = updates.shape_with_rows(rows);
     T* out = call.template output<T>(0, shape);
     if (element_count(shape) == 0 || count == 0) return call.fill_zeros(out, element_count(shape));
-    const int64_t width = updates.row_size();
-    const Grouped<T> grouped = group_by_row(call, updates.data<T>(), width, indices.data<int64_t>(), count, rows);
-    sum_segments(call, Segments{grouped.offsets, rows, count, width}, grouped.updates, out);
+    add_by_row(call, Scatter{indices.data<int64_t>(), count, rows, updates.row_size()}, updates.data<T>(), out);
   }
 
  private:

@@ -95,6 +95,10 @@ __device__ __forceinline__ auto load(const Repeater<T>& operand, const Slots<kCo
   if (operand.is_dense && whole) return load<kSize, kCaching>(Dense<T>{operand.data}, slots, size, true);
   Batch<T, kSize, kCount> batch{};
 #pragma unroll
+  for (int slot = 1; slot < kCount; ++slot) {
+    if (slots.active[slot]) operand.prefetch(slots.index[slot]);  // each slot's load waits for the one before
+  }
+#pragma unroll
   for (int slot = 0; slot < kCount; ++slot) {
     if (slots.active[slot]) batch.packs[slot] = operand.load(slots.index[slot]);
   }

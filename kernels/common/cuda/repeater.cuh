@@ -15,7 +15,7 @@ struct Repeater {
   const T* data;
   Divisor<int64_t> post, n, pre;
   int64_t small_size;
-  bool has_outer, is_dense;
+  bool has_outer, is_dense, is_streamed;
 
   explicit Repeater(const Broadcast<T>& operand)
       : data(operand.data),
@@ -24,7 +24,13 @@ struct Repeater {
         pre(operand.layout.pre),
         small_size(operand.layout.small_size()),
         has_outer(operand.layout.outer > 1),
-        is_dense(small_size == operand.layout.large_size() && is_aligned(data)) {}
+        is_dense(small_size == operand.layout.large_size() && is_aligned(data)),
+        is_streamed(operand.layout.pre == 1 && operand.layout.post < 32 * kSize) {}
+
+  // For an operand with a value or more for every few packs, which then comes from memory rather than the cache.
+  __device__ void prefetch(int64_t index) const {
+    if (is_streamed) asm volatile("prefetch.global.L2 [%0];" ::"l"(data + post.quotient(index)));
+  }
 
   __device__ Pack<T> load(int64_t index) const {
     const int64_t post_left = post.value() == 1 ? 1 : post.value() - post.split(index);

@@ -127,7 +127,8 @@ LongRunsPlan::LongRunsPlan(const Layout& layout, int pack_size)
 }
 
 TilePlan::TilePlan(const Layout& given, int pack_size, int slots, int resident_blocks, bool writes) {
-  const int64_t joined = rows_to_join(given, pack_size, kThreads * slots);
+  // Joined rows put a tile's strips far apart, which costs stores more than it saves.
+  const int64_t joined = writes ? 1 : rows_to_join(given, pack_size, kThreads * slots);
   layout = {given.outer, ceil_div(given.pre, joined), given.n * joined, given.post};
   const Tile tile =
       best_tile(layout, pack_size, kThreads * slots, resident_blocks, writes ? kMostWritingSteps : kMostSteps);

@@ -195,9 +195,11 @@ void sum_segments(Cuda& call, const Segments& segments, const T* rows, T* out) {
   const int period = kSize / std::gcd(width, kSize);
   const bool aligned = period == 1 || (tiles == 1 && period * tile_width <= kCapacity);
   const int row_multiple = aligned ? period : 1, most_rows = kCapacity / tile_width / row_multiple * row_multiple;
-  const int64_t multiples =
-      (segments.rows / segments.count + kMeanSteps * row_multiple / 2) / (kMeanSteps * row_multiple);
-  const int team_rows = lesser(greater(multiples, 1) * row_multiple, most_rows);
+  const int64_t mean_rows = segments.rows / segments.count, rows_per_multiple = kMeanSteps * row_multiple;
+  // A lone thread's loads use half of each memory sector, so it gets a partner if there is work for two.
+  const bool needs_partner = row_multiple * width == kSize && mean_rows >= 6 * row_multiple;
+  const int64_t multiples = greater((mean_rows + rows_per_multiple / 2) / rows_per_multiple, needs_partner ? 2 : 1);
+  const int team_rows = lesser(multiples * row_multiple, most_rows);
   const Teams small_teams(team_rows, width, tile_width, kSize, kSegmentThreads);
 
   const bool store_packs =
