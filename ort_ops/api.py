@@ -5,6 +5,7 @@ from typing import Any
 
 from ort_ops.autodiff.containers import is_sequence, unflatten
 from ort_ops.autodiff.gradients import gradients, or_zeros, seed_input
+from ort_ops.autodiff.rules.normalisation import without_training_batch_norm
 from ort_ops.errors import ModelError
 from ort_ops.graph import files
 from ort_ops.passes import lower as lowering
@@ -26,7 +27,7 @@ def grad(
     `of` defaults to the first output, and `wrt` to the trainable initializers. With `output_grad`, the
     gradient of `of` is a new input `<of><suffix>`. Returns a ModelProto, or writes the model to `path`.
     """
-    program = normalise(files.load(model))
+    program = normalise(files.load(model), without_training_batch_norm)
     g = program.builder
     target = program.find(next(iter(program.outputs), "") if of is None else of, "`of`")
     if wrt is None:

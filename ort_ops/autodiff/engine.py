@@ -104,7 +104,7 @@ def through(
     return [next(found) if want else None for want in wanted]
 
 
-def _through_expansion(expand: Callable[[Node], Sequence[Any]], node: Node, *gradients: Value | None) -> Gradients:
+def through_expansion(expand: Callable[[Node], Sequence[Any]], node: Node, *gradients: Value | None) -> Gradients:
     def spelled_out(*inputs: Value | None) -> Sequence[Value | None]:
         return expand(node.with_inputs(inputs))
 
@@ -116,7 +116,7 @@ def find_rule(node: Node) -> Rule | None:
     if key in RULES:
         return RULES[key]
     expand = OPERATORS[key].expand if key in OPERATORS else EXPANSIONS.get(key) or function_bodies.find(node)
-    return None if expand is None else partial(_through_expansion, expand)
+    return None if expand is None else partial(through_expansion, expand)
 
 
 def _apply_rule(node: Node, gradients: list[Any], operands: list[Any], wanted: list[bool]) -> list[Value | None]:

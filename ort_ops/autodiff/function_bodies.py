@@ -1,6 +1,6 @@
 """The function bodies that ONNX's schemas give for some operators, as expansions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -40,10 +40,13 @@ def _body(schema: onnx.defs.OpSchema, node: Node, attributes: dict[str, ir.Attr]
     return schema.get_context_dependent_function_with_opset_version(version, proto.SerializeToString(), types)  # type: ignore[attr-defined]
 
 
-def expand(node: Node) -> Sequence[Value | None]:
+def expand(
+    node: Node, rewrite: Callable[[Node], Sequence[Value]] = lambda node: node.outputs
+) -> Sequence[Value | None]:
     """Add the body of the node's operator to the graph."""
     schema = _schema(node)
-    assert schema is not None
+    if schema is None:
+        raise GradientError("the model's opset has no such operator")
     defaults = {
         name: ir.serde.deserialize_attribute(attribute.default_value)
         for name, attribute in schema.attributes.items()
@@ -55,5 +58,5 @@ def expand(node: Node) -> Sequence[Value | None]:
         raise GradientError("ONNX gives no function body for these inputs; declare the model's input types and shapes")
     proto = onnx.FunctionProto.FromString(body)
     del proto.output[len(node.outputs) :]  # a body lists optional outputs even where it does not make them
-    importer = Importer(node.builder, node.builder.opsets[""])
+    importer = Importer(node.builder, node.builder.opsets[""], rewrite=rewrite)
     return importer.call(ir.serde.deserialize_function(proto), node.inputs, attributes, node.name or node.op_type)

@@ -178,6 +178,8 @@ def _rank_despite_unknown_operands(node: Node) -> int | None:
 
 
 def _infer_other(node: Node, schema: onnx.defs.OpSchema) -> None:
+    if node.op_type == "STFT":
+        node.attributes.setdefault("onesided", ir.AttrInt64("onesided", 1))  # ONNX 1.23 infers as if it were 0
     _ask_onnx(node, schema)
     if node.domain or node.optional(0) is None:
         return

@@ -334,7 +334,6 @@ def _normalisations():
         attributes,
         outputs=3,
         fixed=(3, 4),
-        unchecked=(),
     )
     yield Sample("LpNormalization", [x(3, 2)], {"axis": 0, "p": 1})
     yield Sample("LRN", [x(1, 5, 2, 2)], {"size": 3, "alpha": 2.0})

@@ -29,6 +29,7 @@ def export(module, example, exporter, path):
             "dynamic_axes": {"x": {0: "batch"}, "y": {0: "batch"}},
             "do_constant_folding": False,
         }
+        options["training"] = torch.onnx.TrainingMode.PRESERVE
     torch.onnx.export(module, (example,), path, input_names=["x"], output_names=["y"], verbose=False, **options)
 
 
@@ -75,7 +76,7 @@ def assert_gradients_match(path, feeds, of, seed, expected, backend):
 def exported(name, exporter, folder):
     torch.manual_seed(0)
     make, batch = ARCHITECTURES[name]
-    module = make().eval()
+    module = make().train(name == "resnet18" and exporter == "torchscript")  # one with batch statistics
     with torch.no_grad():  # equal initializers would be merged
         for parameter in module.parameters():
             parameter += torch.randn_like(parameter) * (0.1 if parameter.ndim == 1 else 0.01)

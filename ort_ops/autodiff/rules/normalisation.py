@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ort_ops.autodiff.engine import through_expansion
 from ort_ops.autodiff.rules.convolution import sum_per_channel
 from ort_ops.autodiff.windows import flatten_image
 from ort_ops.graph import idioms
@@ -16,9 +17,11 @@ class _Standardised:
 
     def __init__(self, x: Value, axes: list[int], epsilon: float, centred: bool = True) -> None:
         self._axes, self._centred = axes, centred
-        self.deviation = x - self._mean(x) if centred else x
-        self.inverse_std = 1 / x.builder.Sqrt(self._mean(self.deviation * self.deviation) + epsilon)
-        self.value = self.deviation * self.inverse_std
+        self.mean = self._mean(x)
+        deviation = x - self.mean if centred else x
+        self.variance = self._mean(deviation * deviation)
+        self.inverse_std = 1 / x.builder.Sqrt(self.variance + epsilon)
+        self.value = deviation * self.inverse_std
         self.count = idioms.scalar(idioms.product(shape_of(x)[axes])).astype(x)
 
     def _mean(self, x: Value) -> Value:
@@ -89,33 +92,39 @@ def group_normalization(node: Node, dy: Value) -> Gradients:
     ]
 
 
+def _planes(x: Value) -> Value:
+    return flatten_image(widen(x[:, None] if x.rank == 1 else x))
+
+
+def without_training_batch_norm(node: Node) -> list[Value]:
+    """The node's outputs; in other operators, if it is a BatchNormalization in training mode.
+
+    ONNX Runtime has no CUDA kernel for that, and on the CPU its output can depend on the momentum.
+    """
+    if node.domain or node.op_type != "BatchNormalization" or not node.attribute("training_mode"):
+        return node.outputs
+    x, momentum = node.input(0), node.attribute("momentum")
+    s = _Standardised(_planes(x), [0, 2], node.attribute("epsilon"))
+    scale, bias, mean, variance = (node.input(index).astype(s.value) for index in range(1, 5))
+    return [
+        reshape_like(s.value * scale[:, None] + bias[:, None], x).astype(x),
+        (mean * momentum + s.mean[0, :, 0] * (1 - momentum)).astype(node.input(3)),
+        (variance * momentum + s.variance[0, :, 0] * (1 - momentum)).astype(node.input(4)),
+    ]
+
+
 @rule("BatchNormalization")
-def batch_normalization(node: Node, dy: Any, d_running_mean: Any = None, d_running_variance: Any = None) -> Gradients:
-    g, x, epsilon = node.builder, node.input(0), node.attribute("epsilon")
-
-    def planes(tensor: Value) -> Value:
-        return flatten_image(widen(tensor[:, None] if x.rank == 1 else tensor))
-
-    wide, dy = planes(x), planes(_or_zeros(dy, node.output))
-    scale, _, mean, variance = (node.input(index).astype(wide) for index in range(1, 5))
-    d_bias = sum_per_channel(dy)
+def batch_normalization(node: Node, *gradients: Any) -> Gradients:
     if node.attribute("training_mode"):
-        s, momentum = _Standardised(wide, [0, 2], epsilon), node.attribute("momentum")
-        d_scale = sum_per_channel(dy * s.value)
-        d_x = (dy - (d_bias[:, None] + s.value * d_scale[:, None]) / s.count) * (s.inverse_std * scale[:, None])
-        d_mean = d_variance = None
-        if d_running_mean is not None:
-            d_mean = d_running_mean.astype(wide) * momentum
-            d_x += d_running_mean.astype(wide)[:, None] * (1 - momentum) / s.count
-        if d_running_variance is not None:
-            d_variance = d_running_variance.astype(wide) * momentum
-            d_x += s.deviation * (d_running_variance.astype(wide)[:, None] * (2 * (1 - momentum)) / s.count)
-    else:
-        inverse_std = 1 / g.Sqrt(variance + epsilon)
-        d_x, d_scale = dy * (scale * inverse_std)[:, None], sum_per_channel(dy * (wide - mean[:, None])) * inverse_std
-        d_mean, d_variance = -d_bias * scale * inverse_std, d_scale * scale * inverse_std * inverse_std * -0.5
-    gradients = [reshape_like(d_x, x), d_scale, d_bias, d_mean, d_variance]
-    return [None if each is None else each.astype(node.input(index)) for index, each in enumerate(gradients)]
+        return through_expansion(without_training_batch_norm, node, *gradients)
+    x, dy = _planes(node.input(0)), _planes(gradients[0])
+    scale, _, mean, variance = (node.input(index).astype(x) for index in range(1, 5))
+    inverse_std = 1 / node.builder.Sqrt(variance + node.attribute("epsilon"))
+    gain = scale * inverse_std
+    d_scale, d_bias = sum_per_channel(dy * (x - mean[:, None])) * inverse_std, sum_per_channel(dy)
+    d_x = reshape_like(dy * gain[:, None], node.input(0))
+    found = [d_x, d_scale, d_bias, -d_bias * gain, d_scale * gain * inverse_std * -0.5]
+    return [each.astype(node.input(index)) for index, each in enumerate(found)]
 
 
 @expansion("LpNormalization")

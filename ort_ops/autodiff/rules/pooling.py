@@ -31,8 +31,10 @@ def max_pool(node: Node, dy: Value, d_indices: None = None) -> Gradients:
 def max_unpool(node: Node, dy: Value) -> Gradients:
     """Where an index repeats, the last element is the one that was written."""
     g, indices, flat = node.builder, node.input(1).reshape(-1), dy.reshape(-1)
-    order = idioms.positions(indices)
-    written = g.ScatterElements(idioms.repeated(-1, shape_of(flat)), indices, order)[indices].equal(order)
+    order = idioms.positions(indices) + 1
+    written = g.ScatterElements(idioms.repeated(0, shape_of(flat)), indices, order, reduction="max")[indices].equal(
+        order
+    )
     return [reshape_like(masked(flat[indices], written), node.input(0))]
 
 

@@ -25,7 +25,8 @@ class _Reduction:
                 known = range(x.rank)
             self.is_reduced = g.constant([axis in known for axis in range(x.rank)], dtypes.BOOL)
         else:
-            self.is_reduced = every[:, None].equal(listed).astype(dtypes.INT64).sum(1) > 0
+            # The -1 matches no axis; it is there because CUDA cannot sum over nothing.
+            self.is_reduced = every[:, None].equal(g.vector(listed, -1)).astype(dtypes.INT64).sum(1) > 0
             if not node.attribute("noop_with_empty_axes"):
                 self.is_reduced |= shape_of(listed).equal(0)
         self._axes = listed
@@ -53,7 +54,8 @@ def _mean(r: _Reduction, x: Value, y: Value, dy: Value) -> Value:
 def _extreme(r: _Reduction, x: Value, y: Value, dy: Value) -> Value:
     """Entries that tie share the gradient equally, as in PyTorch's amax."""
     hits = x.equal(y).astype(idioms.widen(dy))
-    return (hits * (idioms.widen(dy) / r.over("ReduceSum", hits))).astype(dy)
+    ties = x.builder.Max(r.over("ReduceSum", hits), 1)  # on CUDA the maximum of -inf alone equals no entry
+    return (hits * (idioms.widen(dy) / ties)).astype(dy)
 
 
 def product_of_others(x: Value, group_sum: Callable[[Value], Value], group_product: Callable[[Value], Value]) -> Value:
