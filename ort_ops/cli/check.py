@@ -49,7 +49,9 @@ def _try_gradients(plan: Plan, options: Options) -> tuple[list[Initializer], lis
     """The weights that a gradient would reach, and what stands in its way."""
     output = Objective(plan.program, options.output).output(None)
     if output.dtype not in dtypes.FLOATS:
-        return [], [f"The output {output.name!r} is {_type(output)}, which has no gradient. Choose another --output."]
+        return [], [
+            f"The output {output.name!r} is {_type(output)}, which has no gradient. Choose another --output-name."
+        ]
     step.enter_training_mode(plan, options)
     try:
         reached = step.differentiate(plan, output)

@@ -40,7 +40,9 @@ def check_destinations(arguments: argparse.Namespace, paths: Sequence[str], data
 def add_selection(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what to train")
     add, either = group.add_argument, argparse.BooleanOptionalAction
-    add("--output", metavar="NAME", help="the value that the loss reads (default: the first output)")
+    add(
+        "--output-name", dest="output", metavar="NAME", help="the value that the loss reads (default: the first output)"
+    )
     add("--trainable", **SEVERAL, metavar="PATTERN", help="train only these weights, or the weights of these nodes")
     add("--frozen", **SEVERAL, metavar="PATTERN", help="leave these as they are")
     add("--lora", **SEVERAL, metavar="PATTERN", help="train low-rank adapters on these matrix products instead")

@@ -147,8 +147,10 @@ def _why_constant(entry: Initializer, kinds: dict[str, str]) -> str | None:
     if _CONSTANT_NAME.search(entry.name) and not in_a_layer:
         return "named like a constant"
     if entry.tensor.size <= 1:
-        is_bias = bool(entry.value.shape) and any(_adds_to_a_product(node) for node, _ in entry.uses)
-        return None if in_a_layer or is_bias or _PARAMETER_NAME.search(entry.name) else "a single number"
+        # Exporters write their constants without axes, or at least without a name.
+        is_named = not kinds and not _GENERATED_NAME.match(entry.name)
+        is_meant = bool(entry.value.shape) and (is_named or any(_adds_to_a_product(node) for node, _ in entry.uses))
+        return None if in_a_layer or is_meant or _PARAMETER_NAME.search(entry.name) else "a single number"
     if in_a_layer and sum(size > 1 for size in entry.tensor.shape.numpy()) > 1:
         return None
     return _why_contents_are_constant(entry, in_a_layer)

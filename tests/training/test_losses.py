@@ -54,8 +54,10 @@ def test_named_losses_match_pytorch(loss, function, keywords, target, device_bac
 
     value, gradient = ours(loss, SCORES, target, device_backend)
 
-    assert value == pytest.approx(expected.item(), rel=1e-9)
-    np.testing.assert_allclose(gradient, scores.grad, atol=1e-9)
+    # ONNX Runtime's float64 LogSoftmax is good to only about 1e-8 on CUDA.
+    tolerance = 1e-7 if (device_backend, function) == ("cuda", "cross_entropy") else 1e-9
+    assert value == pytest.approx(expected.item(), rel=tolerance)
+    np.testing.assert_allclose(gradient, scores.grad, atol=tolerance)
 
 
 def smooth_l1(x, y=VALUES, beta=0.25):

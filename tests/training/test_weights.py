@@ -45,7 +45,8 @@ def around(op_type, name, array):
         ("Mul", "onnx::Mul_31", normal(1, 4), True),
         ("MatMul", "val_0", np.eye(4), True),
         ("PRelu", "onnx::PRelu_5", [0.25], True),
-        ("Add", "out.bias", [0.5], True),
+        ("Add", "out.bias", 0.5, True),
+        ("Mul", "w", [0.5], True),
     ],
 )
 def test_weights_train_and_constants_do_not(op_type, name, array, trains):
