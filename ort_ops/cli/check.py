@@ -13,6 +13,7 @@ from ort_ops.graph.value import Value
 from ort_ops.passes import patterns
 from ort_ops.passes.weights import Initializer, all_nodes
 from ort_ops.training import step
+from ort_ops.training.batches import cannot_feed
 from ort_ops.training.objective import Objective
 from ort_ops.training.options import Options
 from ort_ops.training.plan import Plan, make_plan, some
@@ -72,6 +73,9 @@ def run(arguments: argparse.Namespace) -> int:
     _section("Outputs", ((name, _type(value)) for name, value in plan.program.outputs.items()))
     kinds = [node.op_type for node in all_nodes(g.nodes)]
     trained, obstacles = _try_gradients(plan, options)
+    for name, value in g.inputs.items():
+        if value.container is not None or value.dtype == dtypes.DataType.STRING:
+            obstacles.append(cannot_feed(name))
     weights = [entry for entry in plan.initializers if entry.why_constant is None or entry in plan.trained]
     _weights("Would train", trained)
     _weights("Frozen", [entry for entry in weights if entry not in plan.trained])

@@ -30,6 +30,10 @@ class Port:
         return self.shape[0] if self.shape and isinstance(self.shape[0], int) else None
 
 
+def cannot_feed(name: str) -> str:
+    return f"A Trainer feeds only tensors of numbers, which the input {name!r} is not. Cut off what converts it."
+
+
 def as_array(name: str, given: Any) -> np.ndarray:
     try:
         return np.asarray(given)
@@ -41,8 +45,6 @@ def converted(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     """The array in another type, unless that would change what it says."""
     if array.dtype == dtype:
         return array
-    if dtype.kind == "O":
-        return array.astype(object)
     if labels.is_text(array) or array.dtype.kind in "cmM" or array.dtype.names:
         found = f"text, such as {str(array.flat[0])!r}" if array.size and labels.is_text(array) else array.dtype
         raise InputError(f"{name!r} holds {found}, but the model takes {dtype.name}. Convert it to numbers.")
@@ -69,8 +71,8 @@ class Inputs:
         self.ports: dict[str, Port] = {}
         for name in description.batch:
             value = declared[name]
-            if not isinstance(value.type, ir.TensorType):
-                raise ModelError(f"The model's input {name!r} is not a tensor, which is all that a Trainer can feed.")
+            if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
+                raise ModelError(cannot_feed(name))
             sizes = None if value.shape is None else [getattr(size, "value", size) for size in value.shape]
             shape = None if sizes is None else tuple(map(dims.of_input, sizes))
             self.ports[name] = Port(name, value.type.dtype.numpy(), shape, targets.get(name))

@@ -10,7 +10,7 @@ from ort_ops.graph.dims import Shape, Symbol
 from ort_ops.graph.operator import ValueCheck
 from ort_ops.graph.value import Value
 from ort_ops.passes.normalise import Program
-from ort_ops.passes.splice import RELEASED
+from ort_ops.passes.splice import RELEASED, release
 from ort_ops.training.status import literal
 
 Kind = Literal["values", "binary", "classes"]
@@ -103,7 +103,7 @@ class Objective:
         g = self.program.builder
         if name not in g.inputs:
             if name in g.named:
-                raise ModelError(f"The model already has a value {name!r}. Give the loss another `target` name.")
+                release(g, name)
             return g.add_input(name, Value(g, dtype, shape))
         found = g.inputs[name]
         if dims.shapes_differ(found.shape, shape):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as ir_passes
 
 from ort_ops.errors import ModelError
-from ort_ops.graph import dtypes, files
+from ort_ops.graph import dtypes, files, schemas
 from ort_ops.graph.operator import DOMAINS
 from ort_ops.graph.registry import RULES
 from ort_ops.graph.value import Node
@@ -56,6 +56,7 @@ def _load(source: files.ModelSource, inline: bool) -> ir.Model:
     model = files.load(source)
     if layout.is_step(model.metadata_props):
         raise ModelError("This is already a training step. Pass the model that it was made from.")
+    _check_outline(model)
     if model.ir_version < 4:  # where every initializer had to be an input as well
         ir_passes.RemoveInitializersFromInputsPass()(model)
         model.ir_version = 4
@@ -66,6 +67,19 @@ def _load(source: files.ModelSource, inline: bool) -> ir.Model:
     to_inference_mode(model)
     sharing.separate_statistics(model)
     return model
+
+
+def _check_outline(model: ir.Model) -> None:
+    """What the edits below take for granted."""
+    if not model.graph.outputs:
+        raise ModelError("The model has no outputs. Export it again.")
+    for node in edits.all_nodes(model):
+        schema = schemas.find(node.op_type, node.domain, model.opset_imports.get(node.domain))
+        if schema is not None and len(node.inputs) < schema.min_input:
+            raise ModelError(
+                f"The model is not valid: {node.op_type} '{node.name or ''}' has {len(node.inputs)} inputs, "
+                f"but needs {schema.min_input}. Export it again."
+            )
 
 
 def _lift_constants(model: ir.Model) -> None:

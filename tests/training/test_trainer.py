@@ -172,3 +172,25 @@ def test_no_export_overwrites_the_input_unasked(tmp_path, external):
         one.export(path, overwrite=True)
         expected = ((predict(path, x=batch["x"]) - batch["target"]) ** 2).mean()
         assert float(one.step(batch)) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_model_may_use_a_steps_names_inside():
+    model = parse("""m (float[n, 1] x) => (float[n, 1] status) <float[1, 1] w = {2}>
+        { target = Relu(x) loss = MatMul(target, w) status = Neg(loss) }""")
+    one, batch = trainer(model, loss="mse"), {"x": [[1.0]], "target": [[1.0]]}
+    assert one.evaluate([batch])["loss"] == float(one.step(batch)) == 9
+    assert [node.output[0] for node in one.export().graph.node] == ["target", "loss", "status"]
+
+
+@pytest.mark.parametrize(
+    ("graph", "message"),
+    [
+        ("(float[n] x) => () <float[1] w = {1}> { y = Mul(x, w) }", "has no outputs"),
+        ("(float[n, 1] x) => (float[n, 1] y) <float[1] w = {1}> { y = BatchNormalization(x, w) }", "but needs 5"),
+        ("(string[n] x) => (float[n] y) <float[1] w = {1}> { f = Cast<to = 1>(x) y = Mul(f, w) }", "only tensors of"),
+        ("(float[n, 2] x) => (int64[n, 1] y) <float[1] w = {1}> { f = Mul(x, w) y = ArgMax(f) }", "needs a float"),
+    ],
+)
+def test_a_model_that_cannot_train_says_why(graph, message):
+    with pytest.raises(ort_ops.Error, match=message):
+        trainer(parse(f"m {graph}"), loss="mse")

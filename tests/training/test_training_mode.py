@@ -158,3 +158,12 @@ def test_a_layer_that_is_called_twice_updates_its_statistics_twice():
     one = trainer(model, loss="mse")
     one.step({"x": [[8, 8], [12, 12]], "target": np.zeros((2, 2))})
     assert one.weights()["mean"] == pytest.approx([1.9, 1.9 + 0.81])
+
+
+def test_dropout_inside_a_branch_stays_off_with_a_warning():
+    model = parse("""m (float[n] x, bool c) => (float[n] y) <float[1] w = {1}, float r = {0.5}, bool on = {1}> {
+        y = If(c) <then_branch = a () => (float[n] p) { h = Mul(x, w) [inner] p = Dropout(h, r, on) },
+                   else_branch = b () => (float[n] q) { q = Neg(x) }> }""")
+    with pytest.warns(UserWarning, match="stay in inference mode: Dropout 'inner'"):
+        one = trainer(model, loss="l1")
+    assert one.step({**ONES, "c": True, "target": ONES["x"]}) == 0
