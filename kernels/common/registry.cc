@@ -69,7 +69,7 @@ OrtStatus* run_instance(void* instance, OrtKernelContext* context) {
   return guarded(self.node.api, self.label, [&] { self.kernel->run(self.node, context); });
 }
 
-// There is no shape callback: ONNX Runtime's mistakes unknown dimensions for known ones.
+// There is no shape callback: through it, ONNX Runtime takes unknown dimensions for known ones.
 ort::CustomOp callbacks() {
   using Op = const ort::CustomOp*;
   ort::CustomOp table{};
