@@ -1,6 +1,7 @@
 """The graph transformations as users call them: load, run passes, save."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ort_ops.autodiff.containers import is_sequence, unflatten
@@ -8,6 +9,7 @@ from ort_ops.autodiff.gradients import gradients, or_zeros, seed_input
 from ort_ops.autodiff.rules.normalisation import without_training_batch_norm
 from ort_ops.errors import ModelError
 from ort_ops.graph import files
+from ort_ops.passes import fuse as fusing
 from ort_ops.passes import lower as lowering
 from ort_ops.passes.normalise import normalise
 from ort_ops.passes.weights import survey, trainable_initializers
@@ -51,3 +53,17 @@ def lower(model: files.ModelSource, *, path: files.Destination | None = None) ->
     """The model in standard ONNX operators alone. Returns a ModelProto, or writes the model to `path`."""
     loaded = files.load(model)
     return files.deliver(lowering.lower(loaded) if lowering.uses_our_operators(loaded) else loaded, path)
+
+
+def fuse(
+    model: files.ModelSource, *, path: files.Destination | None = None, report: Callable[[str], object] | None = None
+) -> Any:
+    """The model with our operators in place of the patterns that exporters write for them.
+
+    `report` is called with a sentence for each change; by default these go to the logger "ort_ops".
+    Returns a ModelProto, or writes the model to `path`.
+    """
+    fused, changes = fusing.fuse(files.load(model))
+    for change in changes:
+        (report or logging.getLogger("ort_ops").info)(change)
+    return files.deliver(fused, path)

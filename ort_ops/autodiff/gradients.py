@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ort_ops.autodiff.containers import flatten, is_sequence, unit_gradient, zero_gradient
 from ort_ops.autodiff.engine import backward
 from ort_ops.errors import ModelError
-from ort_ops.graph import dims, dtypes, idioms
+from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.value import Value
 
 
@@ -23,14 +23,9 @@ def seed_input(of: Value, name: str) -> Value:
     """Add an input for the gradient of `of`. Feeding it another shape fails, rather than broadcasts."""
     check_differentiable(of)
     given = of.builder.add_input(name, of.like())
-    if is_sequence(of):
-        return flatten(given)
-    # ONNX Runtime enforces an input's constant sizes, but not its named ones.
-    unverified = of.builder.node("Identity", [given]).output
-    unverified.shape = of.shape and tuple(size if isinstance(size, int) else dims.fresh() for size in of.shape)
-    seed = idioms.require_shape(unverified, of, f"{name} needs the shape of {of.name}")
-    seed.shape = of.shape
-    return seed
+    return (
+        flatten(given) if is_sequence(of) else idioms.require_shape(given, of, f"{name} needs the shape of {of.name}")
+    )
 
 
 def gradients(of: Value, wrt: Sequence[Value], seed: Value | None = None) -> list[Value | None]:

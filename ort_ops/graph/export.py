@@ -197,3 +197,10 @@ def to_model(builder: Builder, outputs: Mapping[str, Value]) -> ir.Model:
         functions=list(writer.functions.values()),
         metadata_props=dict(builder.metadata),
     )
+
+
+def to_fragment(builder: Builder, outputs: Sequence[Value]) -> ir.Model:
+    """A model without inputs, from the current scope, which must read nothing outside itself."""
+    graph = _Writer(builder, ()).graph(Body([], builder.nodes, list(outputs)), "fragment", [None] * len(outputs))
+    graph.opset_imports.update(builder.opsets)
+    return ir.Model(graph, ir_version=OLDEST_IR_VERSION)

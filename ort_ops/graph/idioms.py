@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import GradientError
-from ort_ops.graph import contents, dtypes
+from ort_ops.graph import contents, dims, dtypes
 from ort_ops.graph.value import END, Value
 
 
@@ -94,9 +94,10 @@ def masked(x: Value, keep: Value) -> Value:
 
 def require_shape(x: Value, like: Value, message: str) -> Value:
     """`x`, unless its shape differs from that of `like`: the run then fails, in a node named `message`."""
-    if x.shape is not None and x.shape == like.shape:
-        return x
-    g, own, other = x.builder, shape_of(x), shape_of(like)
+    # ONNX Runtime enforces an input's constant sizes, but not that its named ones are equal.
+    g, unverified = x.builder, x.builder.node("Identity", [x]).output
+    unverified.shape = x.shape and tuple(size if isinstance(size, int) else dims.fresh() for size in x.shape)
+    own, other = shape_of(unverified), shape_of(like)
     # Both joins have the same length whatever the ranks, and are equal only if the shapes are.
     return require(x, ~g.vector(own, -1, other).equal(g.vector(other, -1, own)), message)
 

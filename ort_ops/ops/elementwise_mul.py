@@ -18,7 +18,7 @@ def elementwise_mul(x: Value, y: Value, *, axis: int = -1, name: str | None = No
     return ELEMENTWISE_MUL(x, y, axis=axis, name=name)[0]
 
 
-def _line_up(x: Shape, y: Shape, axis: int) -> tuple[Shape, Shape]:
+def line_up(x: Shape, y: Shape, axis: int) -> tuple[Shape, Shape]:
     """Both shapes at the rank of the result."""
     swapped = len(x) < len(y)
     large, small = (y, x) if swapped else (x, y)
@@ -36,11 +36,11 @@ def _line_up(x: Shape, y: Shape, axis: int) -> tuple[Shape, Shape]:
 
 
 def _result_shape(x: Any, y: Any, axis: int) -> Shape | None:
-    return None if x.shape is None or y.shape is None else dims.broadcast(*_line_up(x.shape, y.shape, axis))
+    return None if x.shape is None or y.shape is None else dims.broadcast(*line_up(x.shape, y.shape, axis))
 
 
 def _reference_operands(x: np.ndarray, y: np.ndarray, axis: int) -> list[np.ndarray]:
-    shapes: Any = _line_up(x.shape, y.shape, axis)
+    shapes: Any = line_up(x.shape, y.shape, axis)
     return [x.reshape(shapes[0]), y.reshape(shapes[1])]
 
 
