@@ -1,7 +1,10 @@
 """Train ONNX models on stock ONNX Runtime."""
 
-from ort_ops import losses, ops, optim
-from ort_ops.api import grad, lower
+import importlib
+from types import ModuleType
+
+from ort_ops import losses, ops, optim, testing
+from ort_ops.api import fuse, grad, lower
 from ort_ops.errors import Error
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.offsets import offsets
@@ -20,6 +23,7 @@ __all__ = [
     "LoRA",
     "Trainer",
     "add_head",
+    "fuse",
     "grad",
     "library_path",
     "losses",
@@ -30,5 +34,12 @@ __all__ = [
     "register",
     "rule",
     "session",
+    "testing",
     "training_model",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "torch":  # imported on first use, since PyTorch is optional and slow to load
+        return importlib.import_module("ort_ops.torch")
+    raise AttributeError(f"module 'ort_ops' has no attribute {name!r}")

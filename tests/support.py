@@ -1,13 +1,11 @@
 """Running models on any element type, and finite differences."""
 
-import ctypes
-
-import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime as ort
 
 import ort_ops
+from ort_ops.testing import running
 
 FLOAT_TYPES = ["float32", "float64", "float16", "bfloat16"]
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -21,36 +19,13 @@ def open_session(model, backend="standard"):
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # so that AddressSanitizer sees each tensor
     return ort_ops.session(model, backend, sess_options=options)
 
 
-def _to_ort(array):
-    if array.dtype != ml_dtypes.bfloat16:
-        return ort.OrtValue.ortvalue_from_numpy(array)
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), onnx.TensorProto.BFLOAT16)
-
-
-def _from_ort(value):
-    if value.element_type() != onnx.TensorProto.BFLOAT16:
-        return value.numpy().copy()
-    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()) if value.tensor_size_in_bytes() else b""
-    return np.frombuffer(data, ml_dtypes.bfloat16).reshape(value.shape())
-
-
 def run(model, feeds, backend="standard"):
-    """All outputs by name. Takes a model or a session, and bfloat16 too, which `run` does not."""
-    session = model if isinstance(model, ort.InferenceSession) else open_session(model, backend)
-    names = [output.name for output in session.get_outputs()]
-    if not any("bfloat16" in port.type for port in (*session.get_inputs(), *session.get_outputs())):
-        return dict(zip(names, session.run(None, feeds), strict=True))
-    binding, arrays = session.io_binding(), {name: np.array(array, order="C") for name, array in feeds.items()}
-    values = {name: _to_ort(array) for name, array in arrays.items()}
-    for name, value in values.items():
-        binding.bind_ortvalue_input(name, value)
-    for name in names:
-        binding.bind_output(name, "cpu")
-    session.run_with_iobinding(binding)
-    return dict(zip(names, map(_from_ort, binding.get_outputs()), strict=True))
+    """All outputs by name, of a model or a session."""
+    return running.run(model if isinstance(model, ort.InferenceSession) else open_session(model, backend), feeds)
 
 
 def assert_close(actual, expected, tolerance, label=""):

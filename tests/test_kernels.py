@@ -43,6 +43,7 @@ def new_session(device, nodes, inputs, outputs, threads=2, **provider_options):
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
+    options.enable_cpu_mem_arena = False  # so that AddressSanitizer sees scratch memory
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.register_custom_ops_library(str(ort_ops.library_path(device)))
     providers = [(PROVIDERS[device], provider_options)]

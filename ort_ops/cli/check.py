@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ort_ops.autodiff.engine import Blocked
-from ort_ops.cli import shared
+from ort_ops.cli import numeric, shared
 from ort_ops.errors import GradientError, ModelError
 from ort_ops.graph import dims, dtypes
 from ort_ops.graph.export import live_nodes
@@ -20,8 +20,13 @@ from ort_ops.training.plan import Plan, make_plan, some
 
 
 def add_to(commands: Any) -> None:
-    summary = "show what would train, what is shared and what blocks training"
-    shared.add_selection(shared.command(commands, "check", summary, run))
+    summary = "show what would train and what blocks training, then test the gradients and back ends"
+    parser = shared.command(commands, "check", summary, run)
+    shared.add_selection(parser)
+    parser.add_argument(
+        "--numeric", action=argparse.BooleanOptionalAction, default=True, help="whether to run the tests"
+    )
+    parser.add_argument("--feeds", metavar="FILE.npz", help="inputs for the tests (default: made up)")
 
 
 def _type(value: Value) -> str:
@@ -87,6 +92,9 @@ def run(arguments: argparse.Namespace) -> int:
     _section("In training mode", ((kind, f"{n} of {kinds.count(kind)}") for kind, n in live.items() if kind in kinds))
     _section("Warnings", ((doubt,) for doubt in plan.doubts))
     _section("Blocks training", ((obstacle,) for obstacle in obstacles))
-    if not obstacles:
-        print("\nNothing blocks training.")
-    return int(bool(obstacles))
+    if obstacles:
+        return 1
+    print("\nNothing blocks training.")
+    if not arguments.numeric:
+        return 0
+    return numeric.run(arguments.model, arguments.feeds, options.output, [entry.name for entry in trained])

@@ -1,4 +1,4 @@
-"""`ort-ops grad` and `ort-ops lower`"""
+"""`ort-ops grad`, `ort-ops lower` and `ort-ops fuse`"""
 
 import argparse
 from typing import Any
@@ -15,6 +15,7 @@ def add_to(commands: Any) -> None:
     grad.add_argument("--output-grad", action="store_true", help="take the gradient of --of as a new input")
     grad.add_argument("--suffix", default="_grad", help="ends each gradient's name (default: _grad)")
     shared.add_destination(shared.command(commands, "lower", "rewrite a model in standard operators alone", _lower))
+    shared.add_destination(shared.command(commands, "fuse", "put our operators in place of exported patterns", _fuse))
 
 
 def _grad(arguments: argparse.Namespace) -> None:
@@ -32,3 +33,10 @@ def _grad(arguments: argparse.Namespace) -> None:
 def _lower(arguments: argparse.Namespace) -> None:
     shared.check_destinations(arguments, [arguments.destination])
     api.lower(arguments.model, path=arguments.destination)
+
+
+def _fuse(arguments: argparse.Namespace) -> None:
+    shared.check_destinations(arguments, [arguments.destination])
+    changes: list[str] = []
+    api.fuse(arguments.model, path=arguments.destination, report=changes.append)
+    print("\n".join(changes) or "No pattern was found.")

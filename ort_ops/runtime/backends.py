@@ -16,6 +16,7 @@ from ort_ops.errors import BackendError, nearest
 from ort_ops.graph.builder import Builder
 from ort_ops.ops import elementwise_mul
 from ort_ops.runtime import libraries
+from ort_ops.runtime.libraries import check_runtime
 
 BACKENDS = ("cuda", "cpu", "python", "standard")
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
@@ -31,6 +32,7 @@ def default_providers(backend: str) -> list:
 
 def resolve(backend: str) -> str:
     """The back end to use for this name. One that was asked for and does not work is an error."""
+    check_runtime()
     if backend == "auto":
         return next(name for name in _AUTOMATIC if problem(name) is None)
     if backend not in BACKENDS:
@@ -44,6 +46,7 @@ def resolve(backend: str) -> str:
 def problem(backend: str) -> str | None:
     """Why a back end does not work here and what to do about it; None if it works."""
     try:
+        check_runtime()
         _PROBES[backend]()
     except BackendError as error:
         return str(error)

@@ -8,11 +8,19 @@ import onnxruntime as ort
 from ort_ops.errors import BackendError
 
 NATIVE = ("cuda", "cpu")
+OLDEST_RUNTIME = "1.23"
 _REGISTERED = "ort_ops.library"  # session setting that records what was registered
 _REBUILD = {
     "cpu": "Install a C++17 compiler, then reinstall ort-ops.",
     "cuda": "Reinstall ort-ops on Linux x86-64 with a C++17 compiler; the build fetches nvcc itself.",
 }
+
+
+def check_runtime() -> None:
+    if tuple(map(int, ort.__version__.split(".")[:2])) < tuple(map(int, OLDEST_RUNTIME.split("."))):
+        raise BackendError(
+            f"ort-ops needs ONNX Runtime {OLDEST_RUNTIME} or newer, but this is {ort.__version__}. Upgrade it."
+        )
 
 
 def _folders() -> list[Path]:
@@ -37,6 +45,7 @@ def library_path(backend: str = "cpu") -> str:
 
 def register(session_options: ort.SessionOptions, backend: str = "cpu") -> None:
     """Add our "cpu" or "cuda" kernels to session options of your own. A second call does nothing."""
+    check_runtime()
     register_file(session_options, library_path(backend))
 
 

@@ -19,7 +19,8 @@ from onnx.backend.test.case.node import collect_testcases
 
 import ort_ops
 from ort_ops.graph.registry import EXPANSIONS, RULES
-from tests.autodiff.differences import ENTRIES, check, flat, has_floats, plain_session, shaped
+from ort_ops.testing.oracle import flat, has_floats, shaped
+from tests.autodiff.differences import ENTRIES, check, plain_session
 from tests.support import open_session
 
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
@@ -110,9 +111,9 @@ def outcome(test):
     """One of "passed", "refused" (an error that says so) and "wrong", and the message."""
     try:
         check(test.model, test.feeds, test.wrt)
-    except ort_ops.Error as error:
-        return "refused", str(error)
     except Exception as error:
+        if isinstance(error, ort_ops.Error) and not isinstance(error, AssertionError):
+            return "refused", str(error)
         return "wrong", f"{type(error).__name__}: {error}"
     return "passed", ""
 

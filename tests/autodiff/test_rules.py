@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import ort_ops
-from tests.autodiff.differences import check, has_floats, plain_session
+from ort_ops.testing.oracle import has_floats
+from tests.autodiff.differences import check, plain_session
 from tests.autodiff.samples import SAMPLES
 from tests.support import assert_close, run
 

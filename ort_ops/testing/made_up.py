@@ -1,0 +1,54 @@
+"""Makes up inputs on which a model is likely to run."""
+
+import numpy as np
+
+from ort_ops.errors import ModelError
+from ort_ops.graph import dtypes
+from ort_ops.graph.builder import Builder
+from ort_ops.graph.dims import Dim
+from ort_ops.graph.operator import DOMAINS
+from ort_ops.graph.registry import OPERATORS
+from ort_ops.graph.value import Node, Value
+
+_BATCH, _LENGTH, _IMAGE_SIDE = 2, 5, 32
+
+
+def _role(node: Node, value: Value) -> str | None:
+    """Which input of one of our operators the value is."""
+    ports = OPERATORS[node.domain, node.op_type].inputs if node.domain in DOMAINS else ()
+    return next((port.name for port, given in zip(ports, node.inputs, strict=False) if given is value), None)
+
+
+def made_up_feeds(g: Builder, seed: int = 0) -> dict[str, np.ndarray]:
+    """Random floats; 0s and 1s for integers and labels, which suit masks and tokens too; valid offsets."""
+    random, sizes, feeds = np.random.default_rng(seed), dict[Dim, int](), {}
+
+    def size(dim: Dim, guess: int = _BATCH) -> int:
+        return dim if isinstance(dim, int) else sizes.setdefault(dim, guess)
+
+    required = {name: value for name, value in g.inputs.items() if value not in g.initializers}
+    for name, value in required.items():
+        if value.shape is None or value.dtype is None or value.container is not None or value.dtype.is_string():
+            raise ModelError(
+                f"No value can be made up for the input {name!r}: it is not a numeric tensor of known rank."
+            )
+        uses = {(node.op_type, _role(node, value)): node for node in g.nodes if value in node.inputs}
+        if expand := uses.get(("SequenceExpand", "Offsets")):
+            x, y = expand.input(0), expand.optional(2)
+            count = value.shape[0] - 1 if isinstance(value.shape[0], int) else size(x.shape[0] if x.shape else _BATCH)
+            if x.shape:
+                size(x.shape[0], count)
+            rows = size(y.shape[0], _LENGTH) if y is not None and y.shape else _LENGTH
+            feeds[name] = np.linspace(0, rows, count + 1).astype(np.int64)
+            continue
+        guesses = [
+            _BATCH,
+            *(_IMAGE_SIDE if len(value.shape) >= 4 and axis > 1 else _LENGTH for axis in range(1, len(value.shape))),
+        ]
+        shape = [size(dim, guess) for dim, guess in zip(value.shape, guesses, strict=False)]
+        drawn = np.asarray(random.normal(size=shape))
+        if dtypes.is_exact(value.dtype) or ("ModifiedHuberLoss", "Y") in uses:
+            drawn = np.asarray(drawn > 0)
+            drawn[np.s_[..., :1] if shape else ()] = True  # no row of a mask is wholly hidden
+        feeds[name] = drawn.astype(value.dtype.numpy())
+    return feeds
