@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 import ort_ops
 from benchmarks.kernel_cases import Problem
+from benchmarks.plain_graphs import plain_model
 
 ONNX_TYPES = {
     torch.float32: onnx.TensorProto.FLOAT,
@@ -56,9 +57,9 @@ def model_of(problem: Problem, inputs: dict[str, torch.Tensor], outputs: dict[st
 
 
 class BoundNode:
-    """Calling it fills `outputs`, by our kernel or, if `lowered`, by standard operators."""
+    """Calling it fills `outputs`: by our "kernel", or by standard operators, "lowered" or "plain"."""
 
-    def __init__(self, problem: Problem, outputs: list[torch.Tensor], threads: int, lowered: bool) -> None:
+    def __init__(self, problem: Problem, outputs: list[torch.Tensor], threads: int, form: str) -> None:
         device = outputs[0].device.type
         named_inputs = {f"in{i}": tensor for i, tensor in enumerate(problem.inputs)}
         named_outputs = dict(zip(filter(None, problem.outputs), outputs, strict=True))
@@ -66,13 +67,15 @@ class BoundNode:
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 3
-        if lowered:
-            model = ort_ops.lower(model)
-        else:
+        if form == "kernel":
             ort_ops.register(options, device)
+        else:
+            model = ort_ops.lower(model) if form == "lowered" else plain_model(problem, model)
         providers: list[Any] = ["CPUExecutionProvider"]
         if device == "cuda":
-            providers.insert(0, ("CUDAExecutionProvider", {} if lowered else CountingAllocator.provider_options()))
+            providers.insert(
+                0, ("CUDAExecutionProvider", CountingAllocator.provider_options() if form == "kernel" else {})
+            )
         self._session = ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=False)
         if len(self._session.get_providers()) != len(providers):
             raise RuntimeError("ONNX Runtime could not start its CUDA provider.")

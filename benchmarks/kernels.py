@@ -19,6 +19,7 @@ import torch
 
 from benchmarks.bound_node import BoundNode
 from benchmarks.kernel_cases import Problem, Source, cases
+from benchmarks.plain_graphs import PLAIN
 from benchmarks.timing import Action, copy_rate, median_time
 
 PEERS = {"cuda": ["eager", "compile", "standard"], "cpu": ["eager", "standard"]}
@@ -44,7 +45,9 @@ def check_agreement(actual: list[torch.Tensor], expected: list[torch.Tensor]) ->
 
 def time_peer(peer: str, problem: Problem, outputs: list[torch.Tensor], options: argparse.Namespace) -> float:
     if peer == "standard":
-        actions: list[Action] = [BoundNode(problem, outputs, options.threads, lowered=True)]
+        actions: list[Action] = [
+            BoundNode(problem, outputs, options.threads, "plain" if problem.op in PLAIN else "lowered")
+        ]
     elif peer == "compile":
         torch.compiler.reset()
         compiled = torch.compile(problem.formula, dynamic=False, fullgraph=True)
@@ -67,7 +70,7 @@ def time_peers(problem: Problem, outputs: list[torch.Tensor], options: argparse.
 def measure(problem: Problem, rate: float, options: argparse.Namespace) -> Measurement:
     expected = problem.formula(*(t.float() if t.is_floating_point() else t for t in problem.arguments))
     outputs = [torch.full_like(tensor, torch.nan, dtype=problem.inputs[0].dtype) for tensor in expected]
-    node = BoundNode(problem, outputs, options.threads, lowered=False)
+    node = BoundNode(problem, outputs, options.threads, "kernel")
     ours = median_time(options.device, node, options.repeats)
     scratch = node.gpu_scratch_bytes() / problem.input_bytes() if options.device == "cuda" else None
     del node  # its threads would spin beside the peers'

@@ -298,6 +298,14 @@ def test_large_sequences(device, lengths, width):
     check_sequences(device, FLOATS[2], np.array(lengths), (width,))
 
 
+@pytest.mark.parametrize("kind", ["even", "skewed", "sparse"])
+def test_millions_of_scalar_rows(device, kind):
+    lengths = lengths_of(kind, 9_000_001)
+    (x,) = randoms(FLOATS[2], (len(lengths),))
+    (out,) = run(device, "SequenceExpand", [x, offsets_of(lengths), None], [(lengths.sum(),)])
+    assert out.tobytes() == np.repeat(x, lengths).tobytes()
+
+
 @pytest.mark.parametrize("lengths", [[], [0], [0, 0, 0], [0, 2, 0], [0] * 70000 + [5] + [0] * 70000], ids=len)
 @pytest.mark.parametrize("row_shape", [(), (0,), (2, 5)], ids=str)
 def test_empty_sequences(device, lengths, row_shape):
@@ -490,7 +498,7 @@ def ones(*shape):
         ("SequenceExpand", [ones(1), np.array([0, 1], np.int32)], {}, "Offsets has type int32, but needs int64."),
         ("SequenceExpand", [ones(2), np.array([0, 3, 1])], {}, "Offsets[2] is 1, but offsets must never decrease"),
         ("SequenceExpand", [ones(1, 8), np.array([0, 2**62])], {}, f"A tensor of shape [{2**62}, 8] is too large."),
-        ("SequenceExpand", [ones(1), np.array([0, 2**50])], {}, ""),
+        pytest.param("SequenceExpand", [ones(1), np.array([0, 2**50])], {}, "", id="out_of_memory"),
         ("SequenceExpandGrad", [ones(0), np.arange(0)], {}, "Offsets"),
         ("SumToShape", [ones(2, 3), np.array([4])], {}, "X has shape [2, 3], which Shape, [4], does not broadcast to."),
         ("SumToShape", [ones(3), np.array([1, 3])], {}, "X has shape [3], which Shape, [1, 3], does not broadcast to."),

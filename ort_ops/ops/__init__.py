@@ -2,13 +2,16 @@
 
 import importlib
 import pkgutil
+from typing import TYPE_CHECKING
 
-from ort_ops.ops.elementwise_mul import elementwise_mul
-from ort_ops.ops.modified_huber_loss import modified_huber_loss
-from ort_ops.ops.sequence_expand import sequence_expand
-from ort_ops.ops.smooth_l1_loss import smooth_l1_loss
+if TYPE_CHECKING:
+    from ort_ops.ops.elementwise_mul import elementwise_mul as elementwise_mul
+    from ort_ops.ops.modified_huber_loss import modified_huber_loss as modified_huber_loss
+    from ort_ops.ops.sequence_expand import sequence_expand as sequence_expand
+    from ort_ops.ops.smooth_l1_loss import smooth_l1_loss as smooth_l1_loss
 
-__all__ = ["elementwise_mul", "modified_huber_loss", "sequence_expand", "smooth_l1_loss"]
-
-for _module in pkgutil.iter_modules(__path__):  # importing an operator's file registers it
-    importlib.import_module(f"{__name__}.{_module.name}")
+# Importing an operator's file registers it, and what the file lists in `__all__` becomes public here.
+_modules = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
+_public = {name: getattr(module, name) for module in _modules for name in getattr(module, "__all__", ())}
+globals().update(_public)
+__all__ = sorted(_public)

@@ -12,6 +12,8 @@ from ort_ops.graph.registry import Gradients, register, rule
 from ort_ops.graph.value import Node, Value
 from ort_ops.ops.sum_to_shape import SUM_TO_SHAPE
 
+__all__ = ["elementwise_mul"]
+
 
 def elementwise_mul(x: Value, y: Value, *, axis: int = -1, name: str | None = None) -> Value:
     """`x * y`, with the operand of lower rank starting at `axis` of the other; -1 lines up their ends."""

@@ -10,6 +10,8 @@ from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, Valu
 from ort_ops.graph.registry import Gradients, register, rule
 from ort_ops.graph.value import Node, Value
 
+__all__ = ["modified_huber_loss"]
+
 _INPUTS = (Port("X"), Port("Y", types=("T", "int64")))
 _BAD_LABEL = "Y[{index}] is {found:g}, but labels must be 0 or 1."
 _SIGNED_LABEL = _BAD_LABEL + " Convert labels of -1 and 1 with (Y + 1) / 2."

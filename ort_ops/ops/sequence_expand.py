@@ -12,6 +12,8 @@ from ort_ops.graph.registry import Gradients, register, rule
 from ort_ops.graph.value import Node, Value
 from ort_ops.ops.index_add import INDEX_ADD
 
+__all__ = ["sequence_expand"]
+
 _OFFSETS = Port("Offsets", types=("int64",))
 
 

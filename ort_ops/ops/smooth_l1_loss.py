@@ -12,6 +12,8 @@ from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, chec
 from ort_ops.graph.registry import Gradients, register, rule
 from ort_ops.graph.value import Node, Value
 
+__all__ = ["smooth_l1_loss"]
+
 _INPUTS = (Port("X"), Port("Y"), Port("InsideWeight", optional=True), Port("OutsideWeight", optional=True))
 
 

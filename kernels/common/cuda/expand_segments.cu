@@ -24,14 +24,13 @@ struct ExpandPlan {
   uint4 nans;
 };
 
-// Which sequences the rows from `first_row` on belong to, counted from `first`.
-struct alignas(16) RowTable {
-  uint32_t sequences[kMostTileRows + 2];
+// The first and last sequence that a block's rows belong to.
+struct Span {
   int64_t first, last;
 
   // False if the offsets are bad. Besides those that it needs, each block checks its share of all of them.
   template <class Unit>
-  __device__ bool fill(const ExpandPlan& plan, const Unit* x, int64_t first_row, int rows) {
+  __device__ bool find(const ExpandPlan& plan, const Unit* x, int64_t first_row, int rows) {
     const Segments& segments = plan.segments;
     bool valid = segments.count > 0;
     if (threadIdx.x < 2 * kWarpSize) {
@@ -49,8 +48,30 @@ struct alignas(16) RowTable {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(x + line));
     }
     valid = (segments.offsets[first] <= first_row) & (segments.offsets[last + 1] >= first_row + rows);
-    if (!__syncthreads_and(valid & (first <= last) & are_sorted(segments, first, last + 1, 0))) return false;
+    return __syncthreads_and(valid & (first <= last) & are_sorted(segments, first, last + 1, 0));
+  }
 
+ private:
+  // This thread's part of checking that the sequences in [begin, end) have no negative length.
+  __device__ static bool are_sorted(const Segments& segments, int64_t begin, int64_t end, int first_thread) {
+    bool sorted = true;
+#pragma unroll 1
+    for (int64_t i = begin + threadIdx.x - first_thread; i < lesser(end, segments.count);
+         i += kThreads - first_thread) {
+      sorted &= segments.offsets[i] <= segments.offsets[i + 1];
+    }
+    return sorted;
+  }
+};
+
+// Which sequences the rows from `first_row` on belong to, counted from `first`.
+struct alignas(16) RowTable : Span {
+  uint32_t sequences[kMostTileRows + 2];
+
+  template <class Unit>
+  __device__ bool fill(const ExpandPlan& plan, const Unit* x, int64_t first_row, int rows) {
+    if (!find(plan, x, first_row, rows)) return false;
+    const Segments& segments = plan.segments;
     const auto tile_row = [&](int64_t index) {
       const int64_t row = segments.offsets[lesser(index, last + 1)];
       return static_cast<int>(lesser(greater(row, first_row) - first_row, rows));
@@ -80,18 +101,6 @@ struct alignas(16) RowTable {
     }
     __syncthreads();
     return true;
-  }
-
- private:
-  // This thread's part of checking that the sequences in [begin, end) have no negative length.
-  __device__ static bool are_sorted(const Segments& segments, int64_t begin, int64_t end, int first_thread) {
-    bool sorted = true;
-#pragma unroll 1
-    for (int64_t i = begin + threadIdx.x - first_thread; i < lesser(end, segments.count);
-         i += kThreads - first_thread) {
-      sorted &= segments.offsets[i] <= segments.offsets[i + 1];
-    }
-    return sorted;
   }
 };
 
@@ -169,21 +178,86 @@ __global__ void __launch_bounds__(kThreads) expand_kernel(ExpandPlan plan, const
   }
 }
 
+// The last sequence in [low, high] that starts at or before `row`.
+__device__ __forceinline__ uint32_t search(const int64_t* offsets, uint32_t low, uint32_t high, int64_t row) {
+  while (low < high) {
+    const uint32_t middle = high - (high - low) / 2;
+    if (__ldg(offsets + middle) <= row) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return low;
+}
+
+// For rows of one small unit, where a table entry per row would outweigh the row. The table here has an entry per
+// strip of rows, which lets a block take enough rows to hide its search.
+template <class Unit>
+__global__ void __launch_bounds__(kThreads) expand_scalars_kernel(ExpandPlan plan, const Unit* x, Unit* out) {
+  constexpr int kSize = kPackSize<Unit>;
+  __shared__ Span span;
+  __shared__ uint32_t strip_starts[kThreads + 1];
+  const int64_t begin = int64_t{blockIdx.x} * plan.tile_size;
+  const int size = lesser(plan.tile_size, plan.extent.size - begin), strip_log2 = 31 - __clz(plan.tile_size / kThreads);
+  const bool valid = span.find(plan, x, begin, size);
+  const int64_t* offsets = plan.segments.offsets + span.first;
+  const Unit* values = x + span.first;
+  if (valid) {
+    const uint32_t last = span.last - span.first;
+    strip_starts[threadIdx.x] = search(offsets, 0, last, begin + (threadIdx.x << strip_log2));
+    if (threadIdx.x == 0) strip_starts[kThreads] = last;
+  }
+  __syncthreads();
+
+  const auto read = [&](int position) {
+    const int64_t row = begin + position;
+    const uint32_t highest = strip_starts[(position >> strip_log2) + 1];
+    uint32_t sequence = search(offsets, strip_starts[position >> strip_log2], highest, row);
+    const auto rows_left = [&] { return static_cast<int>(lesser(__ldg(offsets + sequence + 1) - row, kSize)); };
+    int end = rows_left();
+    Unit value = __ldg(values + sequence);
+    Pack<Unit> pack{};
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      if (i > 0 && i >= end && sequence < highest) {
+        sequence =
+            search(offsets, sequence + 1, __ldg(offsets + sequence + 2) > row + i ? sequence + 1 : highest, row + i);
+        end = rows_left();
+        value = __ldg(values + sequence);
+      }
+      pack.set(i, value);
+    }
+    return pack;
+  };
+#pragma unroll 1
+  for (int position = threadIdx.x * kSize; position < size; position += kThreads * kSize) {
+    const Pack<Unit> pack = valid ? read(position) : bit_cast<Pack<Unit>>(plan.nans);
+    if (begin + position < plan.extent.whole_end) {
+      pack.template store<Caching::kStreaming>(out + begin + position);
+    } else {
+      pack.store_some(out + begin + position, size - position);
+    }
+  }
+}
+
 template <class Unit>
 void expand_in_units(Cuda& call, Segments segments, const void* x, void* out, uint4 nans) {
   constexpr int kSize = kPackSize<Unit>, kStepSize = kThreads * kSize;
   const int64_t width = segments.width /= sizeof(Unit);
   const Extent extent = extent_of(segments.rows * width, Outputs<Unit, 1>{static_cast<Unit*>(out)});
-  const int64_t most_steps =
-      lesser(kMostTileRows * lesser(width, kStepSize) / kStepSize, kSize == 1 ? kMostExpandSteps : kMostSmallUnitSteps);
+  const bool scalars = width == 1 && sizeof(Unit) <= 4;
+  const int64_t table_steps = scalars ? kMostSmallUnitSteps : kMostTileRows * lesser(width, kStepSize) / kStepSize;
+  const int64_t most_steps = lesser(table_steps, kSize == 1 ? kMostExpandSteps : kMostSmallUnitSteps);
   const int steps = lesser(ceil_div(extent.size, kStepSize * kEnoughExpandBlocks), most_steps);
-  const int tile_size = kStepSize * (steps < kExpandSlots ? steps : steps - steps % kExpandSlots);
+  const int whole_slots = steps < kExpandSlots ? steps : steps - steps % kExpandSlots;
+  const int tile_size = kStepSize * (scalars ? 1 << floor_log2(steps) : whole_slots);
   const int64_t blocks = ceil_div(extent.size, tile_size);
   const ExpandPlan plan{segments,  width, lesser(width, tile_size), extent, ceil_div(segments.count, blocks),
                         tile_size, nans};
-  const bool windows = width >= kSize && is_aligned(x);
-  call.launch(windows ? expand_kernel<Unit, sizeof(Unit) == 2> : expand_kernel<Unit, false>, blocks, kThreads, plan,
-              static_cast<const Unit*>(x), static_cast<Unit*>(out));
+  auto kernel = width >= kSize && is_aligned(x) ? expand_kernel<Unit, sizeof(Unit) == 2> : expand_kernel<Unit, false>;
+  if constexpr (sizeof(Unit) <= 4) kernel = scalars ? expand_scalars_kernel<Unit> : kernel;
+  call.launch(kernel, blocks, kThreads, plan, static_cast<const Unit*>(x), static_cast<Unit*>(out));
 }
 
 }  // namespace
