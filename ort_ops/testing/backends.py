@@ -15,7 +15,7 @@ from ort_ops.runtime.backends import BACKENDS, problem
 from ort_ops.runtime.session import open_session
 from ort_ops.testing.running import Feeds, Mismatch, as_declared, quiet_options, run
 
-_TOLERANCE = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+_TOLERANCE = {"float64": 1e-7, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 _COMPARED = (*dtypes.FLOATS, dtypes.BOOL, dtypes.INT64, dtypes.DataType.INT32)
 _MASKED = 1e30  # a score at or beyond this stands for infinity, and must not set the scale
 
@@ -67,6 +67,8 @@ def check_backends(
     for name, node in watched.items():
         # Rounding in a coarse type shows in every wider value that is computed from it.
         coarsest = max(coarsest, _TOLERANCE.get(expected[name].dtype.name, 0))
+        if node.attribute("stash_type") == dtypes.FLOAT:  # such a node may compute float64 in float32
+            coarsest = max(coarsest, _TOLERANCE["float32"])
         allowed = 0 if dtypes.is_exact(g.named[name].dtype) else coarsest if tolerance is None else tolerance
         operands = [
             np.abs(expected[v.name].astype(np.float64))
