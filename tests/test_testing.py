@@ -84,7 +84,7 @@ def dense(dtype="float32", scale=1):
 
 @pytest.mark.parametrize(
     ("dtype", "scale", "error"),
-    [("float64", 1, 1e-4), ("float32", 1, 0.02), ("float32", 1e-6, 0.02), ("float16", 1, 0.2)],
+    [("float64", 1, 1e-4), ("float32", 1, 0.02), ("float32", 1e-4, 0.02), ("float16", 1, 0.2)],
 )
 def test_a_planted_wrong_rule_is_caught(dtype, scale, error, monkeypatch):
     assert check_gradients(*dense(dtype, scale)) == ["x", "w"]

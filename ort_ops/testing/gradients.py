@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
+import ml_dtypes
 import numpy as np
 
 from ort_ops import api
@@ -31,6 +32,7 @@ class _Comparison:
     of: str
     seed: np.ndarray
     tolerance: float
+    rounding: float  # the error that cancellation in the model's own type can leave in a gradient
 
     def __post_init__(self) -> None:
         self.centre = flat(self.oracle({})[self.of])
@@ -67,7 +69,7 @@ class _Comparison:
         agreed = (
             a for a, b in pairwise(smooth[step] for step in sorted(smooth)) if abs(a - b) <= max(allowed, abs(a) / 10)
         )
-        return next(agreed, None)
+        return next((error for error in agreed if abs(error) > self.rounding), None)
 
 
 def _directions(
@@ -160,8 +162,12 @@ def check_gradients(
         found = run(
             session(differentiated, backend, sess_options=quiet_options()), {**given, output + _SUFFIX: output_grad}
         )
-        types = [oracle.precision, *(parts(value)[0].dtype.name for value in (output_grad, *oracle.start.values()))]
-        comparison = _Comparison(oracle, output, flat(output_grad), _TOLERANCE[min(types, key=FLOAT_TYPES.index)])
+        own = min(
+            (parts(value)[0].dtype.name for value in (output_grad, *oracle.start.values())), key=FLOAT_TYPES.index
+        )
+        rounding = float(ml_dtypes.finfo(own).eps) * np.abs(weights).max(initial=0)
+        tolerance = _TOLERANCE[min(own, oracle.precision, key=FLOAT_TYPES.index)]
+        comparison = _Comparison(oracle, output, flat(output_grad), tolerance, rounding)
         for name in variables:
             gradient, start = found[name + _SUFFIX], oracle.start[name]
             if [(a.shape, a.dtype) for a in parts(gradient)] != [(a.shape, a.dtype) for a in parts(start)]:

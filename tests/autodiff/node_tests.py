@@ -159,7 +159,7 @@ def page(outcomes):
         f"Of ONNX's own node tests, ONNX Runtime's CPU provider runs {total.total()} that have a differentiable input.",
         f"**{total['passed']} ({total['passed'] / total.total():.1%}) pass** a check against finite differences of ONNX Runtime's own results,",
         f"{total['refused']} are refused with an error, and {total['wrong']} are wrong.",
-        f"The check compares up to {ENTRIES} entries of each input for each float output, after moving the inputs off ties and kinks.",
+        f"The check is [`check_gradients`](testing.md) with {ENTRIES} probes, after moving the inputs off ties and kinks.",
         f"A test written for an opset after {newest_opset()} counts if it gives its expected result at {newest_opset()}.",
         "",
         "## Tests that do not pass",
