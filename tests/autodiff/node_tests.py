@@ -108,9 +108,11 @@ def node_tests():
 
 
 def outcome(test):
-    """One of "passed", "refused" (an error that says so) and "wrong", and the message."""
+    """One of "passed", "refused" (an error that says so), "undecided" and "wrong", and the message."""
     try:
         check(test.model, test.feeds, test.wrt)
+    except UserWarning as warning:
+        return "undecided", str(warning).partition(" Try")[0]
     except Exception as error:
         if isinstance(error, ort_ops.Error) and not isinstance(error, AssertionError):
             return "refused", str(error)
@@ -158,7 +160,7 @@ def page(outcomes):
         "",
         f"Of ONNX's own node tests, ONNX Runtime's CPU provider runs {total.total()} that have a differentiable input.",
         f"**{total['passed']} ({total['passed'] / total.total():.1%}) pass** a check against finite differences of ONNX Runtime's own results,",
-        f"{total['refused']} are refused with an error, and {total['wrong']} are wrong.",
+        f"{total['refused']} are refused with an error, {total['undecided']} are too small for differences to decide, and {total['wrong']} are wrong.",
         f"The check is [`check_gradients`](testing.md) with {ENTRIES} probes, after moving the inputs off ties and kinks.",
         f"A test written for an opset after {newest_opset()} counts if it gives its expected result at {newest_opset()}.",
         "",

@@ -11,11 +11,15 @@ REFUSED = {
     "test_loop16_seq_none",
     "test_scan_sum",
 }
+# Their gradients are near 1e-9, which is below the rounding of the float32 terms that they are made of.
+UNDECIDED = {f"test_sce_small_loss_float32_{reduction}_expanded" for reduction in ("none", "sum", "mean")}
 
 
 @pytest.mark.parametrize("share", range(SHARES))
 def test_onnx_node_tests_pass_finite_differences(share):
     assert len(node_tests()) > 1000
     outcomes = {test.name: outcome(test) for test in node_tests()[share::SHARES]}
-    expected = {name: "refused" if name in REFUSED else "passed" for name in outcomes}
+    expected = {
+        name: "refused" if name in REFUSED else "undecided" if name in UNDECIDED else "passed" for name in outcomes
+    }
     assert {name: found for name, found in outcomes.items() if found[0] != expected[name]} == {}
