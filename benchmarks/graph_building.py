@@ -9,8 +9,6 @@ import statistics
 import time
 from typing import Any
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-
 import numpy as np
 import onnx
 
