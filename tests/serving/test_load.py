@@ -54,6 +54,10 @@ def resident_bytes():
 def test_memory_stays_flat_over_100_000_calls(device_backend):
     session = serve(device_backend)
     hammer([session], 10_000)
-    before = resident_bytes()
-    assert hammer([session], 100_000) == [99_000, 1000]
-    assert resident_bytes() - before < 3 * 2**20  # the smallest leak in each call would pass this
+    resident = [resident_bytes()]
+    for _ in range(10):
+        assert hammer([session], 10_000) == [9900, 100]
+        resident.append(resident_bytes())
+    # A leak shows in every interval. The allocator taking a 2 MiB huge page shows in one.
+    assert np.median(np.diff(resident)) * 10 < 3 * 2**20
+    assert resident[-1] - resident[0] < 16 * 2**20

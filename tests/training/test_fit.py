@@ -191,10 +191,12 @@ def test_memory_stays_flat_over_10000_steps(device_backend):
 
     def batches():
         for step in range(10_001):
-            if step in (1000, 10_000):
+            if step and step % 1000 == 0:
                 gc.collect()
                 resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * 4096)
             yield {name: array[: 2 + step % 48] for name, array in DATA.items()}
 
     classifier(device_backend).fit(batches(), progress=False)
-    assert resident[1] - resident[0] < 2**20
+    # A leak shows in every interval. The allocator taking a 2 MiB huge page shows in one.
+    assert np.median(np.diff(resident)) * 9 < 2**20
+    assert resident[-1] - resident[0] < 8 * 2**20
