@@ -13,18 +13,17 @@ from ort_ops.graph.value import Node
 from ort_ops.passes.normalise import normalise
 from ort_ops.runtime.backends import BACKENDS, problem
 from ort_ops.runtime.session import open_session
-from ort_ops.testing.running import Feeds, Mismatch, as_declared, quiet_options, run
+from ort_ops.testing.running import MASKED, Feeds, Mismatch, as_declared, quiet_options, run
 
 _TOLERANCE = {"float64": 1e-7, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 _COMPARED = (*dtypes.FLOATS, dtypes.BOOL, dtypes.INT64, dtypes.DataType.INT32)
-_MASKED = 1e30  # a score at or beyond this stands for infinity, and must not set the scale
 
 
 def _difference(actual: np.ndarray, expected: np.ndarray, tolerance: float, floor: float) -> str | None:
     if actual.shape != expected.shape:
         return f"its shape is {list(actual.shape)} against {list(expected.shape)}"
     wide, reference = actual.astype(np.float64), expected.astype(np.float64)
-    scale = np.abs(reference[np.abs(reference) < _MASKED]).max(initial=floor)
+    scale = np.abs(reference[np.abs(reference) < MASKED]).max(initial=floor)
     close = np.isclose(wide, reference, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
     for index in np.argwhere(~close)[:1].tolist():
         return f"at {index} it is {wide[tuple(index)]:g} against {reference[tuple(index)]:g}"
@@ -75,7 +74,7 @@ def check_backends(
             for v in node.inputs
             if v is not None and v.name in watched and v.dtype in dtypes.FLOATS
         ]
-        floor = max((each[each < _MASKED].max(initial=0) for each in operands), default=0)
+        floor = max((each[each < MASKED].max(initial=0) for each in operands), default=0)
         for backend, results in zip(names[1:], others, strict=True):
             if found := _difference(results[name], expected[name], allowed, max(floor, 1e-3)):
                 raise Mismatch(f"{backend} and {names[0]} first part at {node}, in its output '{name}': {found}.")

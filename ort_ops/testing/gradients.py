@@ -15,12 +15,11 @@ from ort_ops.passes.normalise import normalise
 from ort_ops.passes.weights import trainable_initializers
 from ort_ops.runtime.session import session
 from ort_ops.testing.oracle import Oracle, flat, parts, shaped
-from ort_ops.testing.running import FLOAT_TYPES, Feeds, Mismatch, as_declared, quiet_options, run
+from ort_ops.testing.running import FLOAT_TYPES, MASKED, Feeds, Mismatch, as_declared, quiet_options, run
 
 _STEPS = {"float64": (1e-6, 1e-5, 1e-4, 1e-3, 1e-2), "float32": (1e-2, 3e-3, 1e-3, 3e-4, 3e-2, 1e-1)}
 # Relative to the gradient's largest entry, by the least precise type involved.
 _TOLERANCE = {"float64": 1e-6, "float32": 3e-3, "float16": 3e-2, "bfloat16": 1e-1}
-_MASKED = 1e30  # a masked score is -inf or the lowest float; no difference shows in either
 _SUFFIX = "/gradient"
 
 
@@ -157,7 +156,7 @@ def check_gradients(
             warnings.filterwarnings("ignore", ".*does not depend on")  # the zeros are checked like any gradient
             differentiated = api.grad(model, output, variables, output_grad=True, suffix=_SUFFIX)
         centre, dtype = oracle({})[output], g.named[output].dtype
-        weights = random.normal(size=flat(centre).size) * (np.abs(flat(centre)) < _MASKED)
+        weights = random.normal(size=flat(centre).size) * (np.abs(flat(centre)) < MASKED)
         output_grad = shaped(weights, centre, dtype and dtype.numpy())
         found = run(
             session(differentiated, backend, sess_options=quiet_options()), {**given, output + _SUFFIX: output_grad}

@@ -14,6 +14,7 @@ from ort_ops.graph.builder import Builder
 
 Feeds = Mapping[str, Any]
 FLOAT_TYPES = ("bfloat16", "float16", "float32", "float64")  # from the least precise
+MASKED = 1e30  # a score beyond this stands for -inf: no difference shows in it, and it must not set a scale
 
 
 class Mismatch(Error, AssertionError):
