@@ -23,6 +23,7 @@ CONSTANTS = {
     "ErrorCode::kInvalidArgument": "ORT_INVALID_ARGUMENT",
     "ElementType::kAny": "ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED",
     "ElementType::kFloat32": "ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT",
+    "ElementType::kUInt8": "ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8",
     "ElementType::kInt64": "ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64",
     "ElementType::kFloat16": "ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16",
     "ElementType::kFloat64": "ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE",

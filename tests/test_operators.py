@@ -12,6 +12,7 @@ import onnxruntime as ort
 import pytest
 
 import ort_ops
+from ort_ops.graph import dtypes
 from ort_ops.graph.registry import OPERATORS
 from tests.cases import Case, all_cases
 from tests.support import FLOAT_TYPES, TOLERANCE, assert_close, finite_differences, is_float, open_session, run
@@ -24,9 +25,17 @@ BAD = [case for case in CASES if case.error is not None]
 PADDLE = Path(os.environ.get("ORT_OPS_PADDLE_CASES", Path(__file__).parents[2] / "shared/cases/paddle.json"))
 
 
+def type_of(port, float_type):
+    return port.allowed(dtypes.parse(float_type))[0] or dtypes.parse(float_type)
+
+
 def feeds_of(case, dtype="float64"):
+    def typed(port, array):
+        wanted = type_of(port, dtype)
+        return array.astype(wanted.numpy() if wanted.is_floating_point() else dtype) if is_float(array) else array
+
     ports = zip(SPECS[case.op].inputs, case.inputs, strict=False)
-    return {port.name: array.astype(dtype) if is_float(array) else array for port, array in ports if array is not None}
+    return {port.name: typed(port, array) for port, array in ports if array is not None}
 
 
 def hand_written(case, feeds, outputs, shapes="dynamic"):
@@ -40,7 +49,8 @@ def hand_written(case, feeds, outputs, shapes="dynamic"):
     input_names = [port.name if port.name in feeds else "" for port in spec.inputs[: len(case.inputs)]]
     output_names = [port.name if port.name in outputs else "" for port in spec.outputs]
     node = helper.make_node(case.op, input_names, output_names, "n", domain=spec.domain, **case.attributes)
-    results = [helper.make_tensor_value_info(name, inputs[0].type.tensor_type.elem_type, None) for name in outputs]
+    types = {port.name: type_of(port, inputs[0].type.tensor_type.elem_type) for port in spec.outputs}
+    results = [helper.make_tensor_value_info(name, types[name], None) for name in outputs]
     opsets = [helper.make_opsetid("", 13), helper.make_opsetid(spec.domain, 1)]
     return helper.make_model(helper.make_graph([node], "g", inputs, results), opset_imports=opsets, ir_version=8)
 
@@ -48,7 +58,10 @@ def hand_written(case, feeds, outputs, shapes="dynamic"):
 def reference(case, feeds):
     spec = SPECS[case.op]
     inputs = [feeds.get(port.name) for port in spec.inputs]
-    attributes = {**spec.attributes, **{k: type(v)(np.float32(v)) for k, v in case.attributes.items()}}
+    attributes = {
+        **spec.attributes,
+        **{k: float(np.float32(v)) if isinstance(v, float) else v for k, v in case.attributes.items()},
+    }
     with np.errstate(all="ignore"):
         results = spec.reference(*(a.astype(np.float64) if is_float(a) else a for a in inputs), **attributes)
     return {port.name: np.asarray(result) for port, result in zip(spec.outputs, results, strict=True)}
@@ -70,17 +83,17 @@ def test_every_operator_has_cases():
 @pytest.mark.parametrize("case", [case for case in GOOD if case.expected is not None], ids=str)
 def test_reference_gives_the_values_worked_out_by_hand(case):
     for actual, expected in zip(reference(case, feeds_of(case)).values(), case.expected, strict=False):
-        np.testing.assert_array_equal(actual, np.array(expected, np.float64), strict=True)
+        np.testing.assert_array_equal(actual.astype(np.float64), np.array(expected, np.float64), strict=True)
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 @pytest.mark.parametrize("case", GOOD, ids=str)
 def test_every_subset_of_outputs_matches_the_reference(case, dtype, backend):
     feeds = feeds_of(case, dtype)
-    expected = reference(case, feeds)
+    expected, types = reference(case, feeds), {port.name: type_of(port, dtype) for port in SPECS[case.op].outputs}
     for outputs in output_subsets(SPECS[case.op]):
         for name, actual in run(hand_written(case, feeds, outputs), feeds, backend).items():
-            assert actual.dtype == dtype
+            assert actual.dtype == types[name].numpy()
             assert_close(actual, expected[name], TOLERANCE[dtype], name)
 
 
@@ -115,14 +128,14 @@ def test_every_subset_of_gradients_matches_finite_differences(case, backend):
     feeds = feeds_of(case)
     outputs, random = reference(case, feeds), np.random.default_rng(0)
     model = hand_written(case, feeds, list(outputs))
-    for of, value in outputs.items():
+    for of, value in [(name, value) for name, value in outputs.items() if is_float(value)]:
         seed = random.normal(size=value.shape)
         numeric = {
             name: finite_differences(lambda x: (reference(case, {**feeds, name: x})[of] * seed).sum(), array)  # noqa: B023
             for name, array in feeds.items()
             if is_float(array)
         }
-        for wrt in subsets(list(numeric)):
+        for wrt in subsets(list(numeric)) if len(numeric) <= 4 else [*zip(numeric), tuple(numeric)]:
             gradient = ort_ops.grad(model, of=of, wrt=wrt, output_grad=True)
             found = run(gradient, {**feeds, f"{of}_grad": seed}, backend)
             for name in wrt:

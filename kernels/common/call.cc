@@ -38,16 +38,12 @@ Tensor Call::input(size_t index) const {
 }
 
 void Call::check_type(const Tensor& tensor, unsigned traits) const {
-  const bool takes_float = !(traits & kInt64), takes_int64 = traits & (kInt64 | kFloatOrInt64);
-  if ((traits & kAnyType) || (takes_float && tensor.type == node_.type) ||
-      (takes_int64 && tensor.type == ElementType::kInt64)) {
-    return;
-  }
-  std::string expected = "int64";
-  if (takes_float) {
-    expected =
-        node_.signature.inputs[0].name + ("'s type, " + describe(node_.type)) + (takes_int64 ? ", or int64" : "");
-  }
+  const ElementType needed = type_of(traits, node_.type);
+  const bool takes_int64 = traits & kFloatOrInt64;
+  if ((traits & kAnyType) || tensor.type == needed || (takes_int64 && tensor.type == ElementType::kInt64)) return;
+  const bool is_tied = !(traits & (kInt64 | kWide | kUInt8 | kFloat64));
+  const std::string owner = is_tied ? node_.signature.inputs[0].name + std::string("'s type, ") : "";
+  const std::string expected = owner + describe(needed) + (takes_int64 ? ", or int64" : "");
   fail("%s has type %s, but needs %s. Cast it.", tensor.name, describe(tensor.type).c_str(), expected.c_str());
 }
 

@@ -3,17 +3,32 @@
 namespace ort_ops {
 namespace {
 
+// Whether the attribute is there.
+bool found(const ort::Api& api, OrtStatus* status, const char* name, const char* type) {
+  if (!status) return true;
+  // Only the message tells an attribute of the wrong type from an absent one.
+  const char* message = api.GetErrorMessage(status);
+  const bool wrong_type = strstr(message, "match") || strstr(message, "expected");
+  api.ReleaseStatus(status);
+  if (wrong_type) fail("%s must be %s.", name, type);
+  return false;
+}
+
 template <class Value, class Getter>
 Value attribute(const ort::Api& api, Getter get, const OrtKernelInfo* info, const char* name, Value fallback,
                 const char* type) {
   Value value;
-  OrtStatus* status = get(info, name, &value);
-  if (!status) return value;
-  // Only the message tells an attribute of the wrong type from an absent one.
-  const bool wrong_type = strstr(api.GetErrorMessage(status), "match");
-  api.ReleaseStatus(status);
-  if (wrong_type) fail("%s must be %s.", name, type);
-  return fallback;
+  return found(api, get(info, name, &value), name, type) ? value : fallback;
+}
+
+template <class List, class Getter>
+List listed(const ort::Api& api, Getter get, const OrtKernelInfo* info, const char* name, List fallback,
+            const char* type) {
+  size_t size = 0;
+  if (!found(api, get(info, name, nullptr, &size), name, type)) return fallback;
+  List entries(size, 0);
+  if (size > 0) check(api, get(info, name, entries.data(), &size));
+  return entries;
 }
 
 }  // namespace
@@ -38,6 +53,14 @@ float Attributes::real(const char* name, float fallback) const {
 
 int64_t Attributes::integer(const char* name, int64_t fallback) const {
   return attribute(api_, api_.KernelInfoGetAttribute_int64, info_, name, fallback, "an integer");
+}
+
+std::vector<int64_t> Attributes::integers(const char* name, std::vector<int64_t> fallback) const {
+  return listed(api_, api_.KernelInfoGetAttributeArray_int64, info_, name, std::move(fallback), "a list of integers");
+}
+
+std::string Attributes::text(const char* name, const char* fallback) const {
+  return listed(api_, api_.KernelInfoGetAttribute_string, info_, name, std::string(fallback), "a string").c_str();
 }
 
 Node::Node(const ort::Api& api, const OrtKernelInfo* info, const Signature& signature, ElementType type)

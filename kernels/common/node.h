@@ -20,6 +20,8 @@ class Attributes {
 
   float real(const char* name, float fallback) const;
   int64_t integer(const char* name, int64_t fallback) const;
+  std::vector<int64_t> integers(const char* name, std::vector<int64_t> fallback) const;
+  std::string text(const char* name, const char* fallback) const;
 
  private:
   const ort::Api& api_;

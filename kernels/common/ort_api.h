@@ -20,7 +20,15 @@ namespace ort_ops::ort {
 constexpr uint32_t kApiVersion = 18;
 
 enum class ErrorCode : int { kFail = 1, kInvalidArgument = 2 };
-enum class ElementType : int { kAny = 0, kFloat32 = 1, kInt64 = 7, kFloat16 = 10, kFloat64 = 11, kBFloat16 = 16 };
+enum class ElementType : int {
+  kAny = 0,
+  kFloat32 = 1,
+  kUInt8 = 2,
+  kInt64 = 7,
+  kFloat16 = 10,
+  kFloat64 = 11,
+  kBFloat16 = 16
+};
 enum class MemoryType : int { kHostInput = -2, kDefault = 0 };
 enum class Presence : int { kRequired = 0, kOptional = 1 };
 
@@ -69,7 +77,8 @@ struct Api {
   void* skip_78[7];
   OrtStatus* (*KernelInfoGetAttribute_float)(const OrtKernelInfo*, const char*, float*);
   OrtStatus* (*KernelInfoGetAttribute_int64)(const OrtKernelInfo*, const char*, int64_t*);
-  void* skip_87[3];
+  OrtStatus* (*KernelInfoGetAttribute_string)(const OrtKernelInfo*, const char*, char*, size_t*);
+  void* skip_88[2];
   OrtStatus* (*KernelContext_GetInput)(const OrtKernelContext*, size_t, const OrtValue**);
   OrtStatus* (*KernelContext_GetOutput)(OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**);
   void* skip_92;
@@ -78,7 +87,9 @@ struct Api {
   void (*ReleaseTensorTypeAndShapeInfo)(OrtTensorTypeAndShapeInfo*);
   void* skip_100[32];
   void (*ReleaseAllocator)(OrtAllocator*);
-  void* skip_133[60];
+  void* skip_133[30];
+  OrtStatus* (*KernelInfoGetAttributeArray_int64)(const OrtKernelInfo*, const char*, int64_t*, size_t*);
+  void* skip_164[29];
   OrtStatus* (*KernelContext_GetGPUComputeStream)(const OrtKernelContext*, void**);
   void* skip_194[36];
   OrtStatus* (*KernelInfo_GetInputCount)(const OrtKernelInfo*, size_t*);

@@ -80,9 +80,7 @@ ort::CustomOp callbacks() {
   table.GetOutputTypeCount = [](Op op) { return entry(op).signature.outputs.size(); };
   // The first input picks the kernel. Call::input checks the others, with a message that names them.
   table.GetInputType = [](Op op, size_t index) { return index == 0 ? entry(op).type : ElementType::kAny; };
-  table.GetOutputType = [](Op op, size_t index) {
-    return output_traits(op, index) & kInt64 ? ElementType::kInt64 : entry(op).type;
-  };
+  table.GetOutputType = [](Op op, size_t index) { return type_of(output_traits(op, index), entry(op).type); };
   table.GetInputCharacteristic = [](Op op, size_t index) { return presence(input_traits(op, index)); };
   table.GetOutputCharacteristic = [](Op op, size_t index) { return presence(output_traits(op, index)); };
   table.GetInputMemoryType = [](Op op, size_t index) {

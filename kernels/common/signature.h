@@ -3,6 +3,8 @@
 
 #include <vector>
 
+#include "common/types.h"
+
 namespace ort_ops {
 
 constexpr const char* kPublicDomain = "ai.ort_ops";
@@ -15,7 +17,18 @@ enum Trait : unsigned {
   kFloatOrInt64 = 4,
   kAnyType = 8,
   kOnHost = 16,  // in host memory on every device
+  kWide = 32,    // the type that T computes in
+  kUInt8 = 64,
+  kFloat64 = 128,
 };
+
+// The type that these traits stand for on a node whose T is `type`.
+inline ElementType type_of(unsigned traits, ElementType type) {
+  if (traits & kInt64) return ElementType::kInt64;
+  if (traits & kUInt8) return ElementType::kUInt8;
+  if (traits & kFloat64) return ElementType::kFloat64;
+  return traits & kWide && type != ElementType::kFloat64 ? ElementType::kFloat32 : type;
+}
 
 struct Parameter {
   const char* name;

@@ -27,6 +27,11 @@ def show(dtype: DataType | None) -> str:
     return "unknown" if dtype is None else dtype.numpy().name
 
 
+def wide(dtype: DataType | None) -> DataType | None:
+    """The type that this one computes and accumulates in."""
+    return FLOAT if dtype in HALVES else dtype
+
+
 def is_exact(dtype: DataType | None) -> bool:
     """Whether values of this type are discrete, and so carry no gradient."""
     return dtype is not None and (dtype in (BOOL, DataType.STRING) or dtype.is_integer())

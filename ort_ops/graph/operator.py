@@ -19,11 +19,20 @@ DOMAINS = (DOMAIN, INTERNAL_DOMAIN)
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output. `types` holds "T" (the node's float type), "int64", or "any"."""
+    """An input or output.
+
+    `types` holds "T" (the node's float type), "wide" (what T computes in: float64 for float64, else
+    float32), the name of a type, or "any". An output has one.
+    """
 
     name: str
     optional: bool = False
     types: tuple[str, ...] = ("T",)
+
+    def allowed(self, float_type: dtypes.DataType | None) -> list[dtypes.DataType | None]:
+        """Its types on a node of this float type; None for one that is not known."""
+        tied = {"T": float_type, "wide": dtypes.wide(float_type), "any": None}
+        return [tied[kind] if kind in tied else dtypes.parse(kind) for kind in self.types]
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,8 @@ class Operator:
     decompose: Callable[..., Sequence[Value]]
     attributes: Mapping[str, Any] = field(default_factory=dict)  # with their defaults
     value_checks: Callable[..., Sequence[ValueCheck]] = lambda *inputs, **attributes: ()
+    # Under mixed precision T is the half type "always", "follows" the first input, or is "never" narrowed.
+    half: str = "never"
 
     def arguments(self, node: Node) -> tuple[list[Value | None], dict[str, Any]]:
         """The node's inputs and attributes, as the functions above take them."""
@@ -74,8 +85,12 @@ class Operator:
     def expand(self, node: Node) -> list[Value]:
         """Add the node's decomposition to the graph."""
         inputs, attributes = self.arguments(node)
-        results = self.decompose(*inputs, **attributes)
-        return [result.astype(node.input(0)) for result in results]
+        return self.typed(self.decompose(*inputs, **attributes), node.input(0))
+
+    def typed(self, results: Sequence[Value], first: Value) -> list[Value]:
+        """The results in their ports' types, given the first input."""
+        pairs = zip(results, self.outputs, strict=True)
+        return [result.astype(port.allowed(first.dtype)[0] or first) for result, port in pairs]
 
     def infer(self, node: Node) -> None:
         """Check the node as far as is known, and describe its outputs."""
@@ -83,8 +98,8 @@ class Operator:
             self._check_signature(node)
             inputs, attributes = self.arguments(node)
             self.check(*inputs, **attributes)
-            for output, shape in zip(node.outputs, self.shapes(*inputs, **attributes), strict=True):
-                output.dtype, output.shape = node.input(0).dtype, shape
+            for output, port, shape in zip(node.outputs, self.outputs, self.shapes(*inputs, **attributes), strict=True):
+                output.dtype, output.shape = port.allowed(node.input(0).dtype)[0], shape
 
     def _check_signature(self, node: Node) -> None:
         for kind, found, ports in (("inputs", node.inputs, self.inputs), ("outputs", node.outputs, self.outputs)):
@@ -105,11 +120,12 @@ class Operator:
                 f"{first} has type {dtypes.show(float_type)}, but needs float32, float64, float16 or bfloat16. Cast it."
             )
         for port, value in zip(self.inputs, node.inputs, strict=False):
-            if value is None or value.dtype is None or "any" in port.types:
-                continue
-            allowed = [float_type if kind == "T" else dtypes.parse(kind) for kind in port.types]
-            if value.dtype not in allowed and None not in allowed:
-                names = [f"{first}'s type, {dtypes.show(float_type)}" if kind == "T" else kind for kind in port.types]
+            allowed = port.allowed(float_type)
+            if value is not None and value.dtype not in (None, *allowed) and None not in allowed:
+                names = [
+                    f"{first}'s type, " * (kind == "T") + dtypes.show(dtype)
+                    for kind, dtype in zip(port.types, allowed, strict=True)
+                ]
                 raise InputError(
                     f"{port.name} has type {dtypes.show(value.dtype)}, but needs {', or '.join(names)}. Cast it."
                 )

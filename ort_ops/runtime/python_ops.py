@@ -30,20 +30,22 @@ def take_error() -> BaseException | None:
 
 
 def _wire_type(port: Port) -> dtypes.DataType:
-    return dtypes.INT64 if port.types == ("int64",) else dtypes.DOUBLE
+    return dtypes.INT64 if all(map(dtypes.is_exact, port.allowed(None))) else dtypes.DOUBLE
 
 
 def _body(operator: Operator) -> Callable[..., tuple[np.ndarray, ...]]:
+    types = [_wire_type(port).numpy() for port in operator.outputs]
+
     def run(*arrays: np.ndarray, node: str) -> tuple[np.ndarray, ...]:
         try:
             name, present, attributes = json.loads(node)
             inputs = [array if given else None for array, given in zip(arrays, present, strict=True)]
             with blame(operator.name, name), np.errstate(all="ignore"):
                 operator.check(*inputs, **attributes)
-                return tuple(np.asarray(result, np.float64) for result in operator.reference(*inputs, **attributes))
+                return tuple(map(np.asarray, operator.reference(*inputs, **attributes), types))
         except BaseException as error:
             _caught.setdefault(threading.get_ident(), error)
-            return tuple(np.zeros(0) for _ in operator.outputs)
+            return tuple(np.zeros(0, dtype) for dtype in types)
 
     return run
 
@@ -57,7 +59,7 @@ def _register_all() -> str:
         extensions.onnx_op(
             op_type=f"{_DOMAIN}::{operator.name}",
             inputs=[types[_wire_type(port)] for port in operator.inputs],
-            outputs=[types[dtypes.DOUBLE] for _ in operator.outputs],
+            outputs=[types[_wire_type(port)] for port in operator.outputs],
             attrs={"node": extensions.PyCustomOpDef.dt_string},
         )(_body(operator))
     return extensions.get_library_path()
@@ -88,9 +90,9 @@ def _as_python_node(node: Node) -> Sequence[Value]:
     call = node.builder.node(
         operator.name, operands, {"node": description}, len(operator.outputs), domain=_DOMAIN, name=node.name
     )
-    for result, output in zip(call.outputs, node.outputs, strict=True):
-        result.dtype, result.shape = dtypes.DOUBLE, output.shape
-    return [result.astype(node.input(0)) for result in call.outputs]
+    for result, port, output in zip(call.outputs, operator.outputs, node.outputs, strict=True):
+        result.dtype, result.shape = _wire_type(port), output.shape
+    return operator.typed(call.outputs, node.input(0))
 
 
 def lower(model: ir.Model) -> ir.Model:

@@ -22,6 +22,7 @@ from ort_ops.graph.operator import ValueCheck
 from ort_ops.graph.value import Node, Value
 from ort_ops.passes import training_mode
 from ort_ops.passes.normalise import Program, normalise
+from ort_ops.passes.recognise import recognise
 from ort_ops.passes.splice import release, splice, take_over
 from ort_ops.passes.straight_through import straight_through
 from ort_ops.runtime.state import NEXT
@@ -198,6 +199,9 @@ def build_step(plan: Plan, options: Options) -> tuple[Graph, dict[str, np.ndarra
     objective, _, loss = _add_loss(program, options)
     forward = live_nodes(g.nodes, [loss])[1]
     checks = _value_checks(objective, loss)
+    for value in (*(entry.value for entry in plan.trained), *statistics):
+        value.known = None  # no pattern may take a weight for a constant
+    recognise(g, [loss, *statistics.values()])
     found = {name: idioms.widen(each) for name, each in differentiate(plan, loss).items()}
     explain_idle_weights(plan, found, forward)
 

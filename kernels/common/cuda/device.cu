@@ -29,9 +29,12 @@ void* Cuda::allocate(size_t bytes) {
   return memory;
 }
 
-void Cuda::launch_erased(const void* kernel, int64_t blocks, int threads, void** arguments) {
+void Cuda::launch_erased(const void* kernel, int64_t blocks, int threads, int shared_bytes, void** arguments) {
   if (blocks > INT32_MAX) fail("The tensors are too large for one CUDA launch.");
-  check_cuda(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), arguments, 0, stream_));
+  if (shared_bytes > 32 * 1024) {
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  }
+  check_cuda(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), arguments, shared_bytes, stream_));
 }
 
 const int64_t* Cuda::read_back(const int64_t* data, int64_t count) {

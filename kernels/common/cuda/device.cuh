@@ -17,9 +17,19 @@ class Cuda final : public Call {
 
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, const Arguments&... arguments) {
-    launch_exactly<std::remove_const_t<Parameters>...>(reinterpret_cast<const void*>(kernel), blocks, threads,
-                                                       arguments...);
+    launch_with_shared(kernel, blocks, threads, 0, arguments...);
   }
+
+  // With dynamic shared memory, which may exceed the default limit.
+  template <class... Parameters, class... Arguments>
+  void launch_with_shared(void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes,
+                          const Arguments&... arguments) {
+    launch_exactly<std::remove_const_t<Parameters>...>(reinterpret_cast<const void*>(kernel), blocks, threads,
+                                                       shared_bytes, arguments...);
+  }
+
+  cudaStream_t stream() const { return stream_; }
+  static void check_cuda(cudaError_t error);
 
   static int processors();
 
@@ -44,14 +54,13 @@ class Cuda final : public Call {
   const int64_t* read_back(const int64_t* data, int64_t count);
 
  private:
-  static void check_cuda(cudaError_t error);
   void* allocate(size_t bytes) override;
-  void launch_erased(const void* kernel, int64_t blocks, int threads, void** arguments);
+  void launch_erased(const void* kernel, int64_t blocks, int threads, int shared_bytes, void** arguments);
 
   template <class... Parameters>
-  void launch_exactly(const void* kernel, int64_t blocks, int threads, Parameters... parameters) {
+  void launch_exactly(const void* kernel, int64_t blocks, int threads, int shared_bytes, Parameters... parameters) {
     void* addresses[] = {&parameters...};
-    launch_erased(kernel, blocks, threads, addresses);
+    launch_erased(kernel, blocks, threads, shared_bytes, addresses);
   }
 
   cudaStream_t stream_ = nullptr;

@@ -1,0 +1,40 @@
+"""Replaces what exporters spell out with our fused operators, before a graph is differentiated."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from ort_ops.graph.builder import Builder
+from ort_ops.graph.value import Node, Value
+from ort_ops.passes.recognise.view import View, is_plain
+from ort_ops.passes.splice import splice
+
+# Is offered each node in turn. It may add nodes that compute the same outputs, and return those.
+Recogniser = Callable[[View, Node], Sequence[Value] | None]
+
+# Each makes one pass over the graph, and sees what those before it made.
+RECOGNISERS: list[Recogniser] = [
+    # Convolutional networks
+
+    # Normalisations and activations
+
+    # Attention
+
+    # Matrix products
+
+    # What joins the operators above
+
+]  # fmt: skip
+
+
+def _offer(recogniser: Recogniser, view: View, node: Node) -> Sequence[Value] | None:
+    return recogniser(view, node) if node in view.live and is_plain(node) else None
+
+
+def recognise(g: Builder, outputs: Sequence[Value]) -> None:
+    """Rewrite the main graph's nodes that these outputs need. Every value keeps its meaning."""
+    view = View(g, outputs)
+    for recogniser in RECOGNISERS:
+        count = len(g.nodes)
+        splice(g, partial(_offer, recogniser, view))
+        if len(g.nodes) != count or not view.live.issubset(g.nodes):
+            view = View(g, outputs)
