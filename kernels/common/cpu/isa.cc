@@ -20,13 +20,19 @@ bool has_avx2() {
 #endif
 }
 
-bool baseline_requested() {
+bool requested(const char* name) {
   const char* choice = getenv("ORT_OPS_CPU_ISA");
-  return choice && strcmp(choice, "baseline") == 0;
+  return choice && strcmp(choice, name) == 0;
 }
 
 }  // namespace
 
-const bool kUseAvx2 = has_avx2() && !baseline_requested();
+const bool kUseAvx2 = has_avx2() && !requested("baseline");
+#ifdef __x86_64__
+const bool kUseFma = kUseAvx2 && __builtin_cpu_supports("fma");
+const bool kUseAvx512 = kUseFma && __builtin_cpu_supports("avx512f") && !requested("avx2");
+#else
+const bool kUseFma = false, kUseAvx512 = false;
+#endif
 
 }  // namespace ort_ops::cpu

@@ -1,5 +1,6 @@
 // Chooses vector instructions at run time. Only functions marked here use more than the baseline, so no shared inline
-// function can end up with instructions that the processor lacks. FMA is left out, so all choices give the same bits.
+// function can end up with instructions that the processor lacks. FMA is left out, so all choices give the same bits,
+// except in matrix products (gemm.h).
 #pragma once
 
 #ifdef __x86_64__
@@ -12,6 +13,8 @@ namespace ort_ops::cpu {
 
 // Whether the processor has AVX2 and F16C, and ORT_OPS_CPU_ISA is not "baseline".
 extern const bool kUseAvx2;
+// For matrix products only. Each implies the one before, and ORT_OPS_CPU_ISA "avx2" turns the last off.
+extern const bool kUseFma, kUseAvx512;
 
 template <class Loop>
 ORT_OPS_AVX2 __attribute__((flatten, noinline)) void run_with_avx2(const Loop& loop) {

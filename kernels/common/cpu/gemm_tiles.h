@@ -1,0 +1,29 @@
+// The innermost step of a matrix product: a tile that stays in registers.
+#pragma once
+
+#include "common/cpu/gemm.h"
+
+namespace ort_ops::cpu {
+
+constexpr int kTileRows = 6;
+
+template <class A>
+struct Tile {
+  int rows, columns, depth;
+  const A* left;
+  int64_t row_step, depth_step;  // of `left`
+  const A* right;                // [depth, width], where the columns past `columns` are readable
+  Product<A> out;
+};
+
+template <class A>
+struct TileKernel {
+  int width;  // the most columns in a tile
+  void (*multiply)(const Tile<A>&);
+};
+
+// The best that this processor runs.
+template <class A>
+TileKernel<A> tile_kernel();
+
+}  // namespace ort_ops::cpu
