@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from ort_ops.ops.elementwise_mul import elementwise_mul as elementwise_mul
     from ort_ops.ops.modified_huber_loss import modified_huber_loss as modified_huber_loss
     from ort_ops.ops.sequence_expand import sequence_expand as sequence_expand
+    from ort_ops.ops.sequence_pool import sequence_pool as sequence_pool
+    from ort_ops.ops.sequence_repeat import sequence_repeat as sequence_repeat
+    from ort_ops.ops.sequence_softmax import sequence_softmax as sequence_softmax
     from ort_ops.ops.smooth_l1_loss import smooth_l1_loss as smooth_l1_loss
 
 # Importing an operator's file registers it, and what the file lists in `__all__` becomes public here.
