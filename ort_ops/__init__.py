@@ -8,6 +8,7 @@ from ort_ops.api import fuse, grad, lower
 from ort_ops.errors import Error
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.offsets import offsets
+from ort_ops.graph.ragged.tensor import Ragged
 from ort_ops.graph.registry import rule
 from ort_ops.passes.lora import LoRA
 from ort_ops.runtime.libraries import library_path, register
@@ -21,6 +22,7 @@ __all__ = [
     "DataFile",
     "Error",
     "LoRA",
+    "Ragged",
     "Trainer",
     "add_head",
     "fuse",

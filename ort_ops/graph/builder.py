@@ -16,6 +16,8 @@ import onnx_ir as ir
 from ort_ops.errors import GradientError, InputError, ModelError, nearest
 from ort_ops.graph import contents, control, dims, dtypes, export, files, inference, schemas
 from ort_ops.graph.operator import DOMAINS
+from ort_ops.graph.ragged import names, row_wise
+from ort_ops.graph.ragged.tensor import RaggedValue, level_count, plain, with_levels
 from ort_ops.graph.registry import EXPANSIONS, OPERATORS
 from ort_ops.graph.value import Node, Value
 
@@ -38,10 +40,15 @@ class Builder:
         self._constants: ChainMap[tuple, Value] = ChainMap()
         self._unnamed_operators = 0
 
-    def input(self, name: str, dtype: Any, shape: Sequence[int | str | None] | None) -> Value:
-        """Add an input. A string in `shape` names a run-time size; equal names promise equal sizes."""
+    def input(self, name: str, dtype: Any, shape: Sequence[int | str | None] | None, *, levels: int = 0) -> Any:
+        """Add an input. A string in `shape` names a run-time size; equal names promise equal sizes.
+
+        With `levels` it is a Ragged: `shape` is that of its rows, and each level adds an input `<name>.offsets.<i>`.
+        """
+        depth = level_count(levels, 0)
         sizes = None if shape is None else [int(size) if isinstance(size, np.integer) else size for size in shape]
-        return self.add_input(name, Value(self, dtypes.parse(dtype), sizes if sizes is None else _declared(sizes)))
+        value = self.add_input(name, Value(self, dtypes.parse(dtype), sizes if sizes is None else _declared(sizes)))
+        return with_levels(value, [self.input(names.of_level(name, level), "int64", [None]) for level in range(depth)])
 
     def weight(self, name: str, array: Any) -> Value:
         """Add a trainable initializer that starts as a copy of `array`."""
@@ -71,7 +78,7 @@ class Builder:
     def op(self, op_type: str, *inputs: Any, domain: str = "", name: str | None = None, **attributes: Any) -> Value:
         """Add a node and return its first output. Numbers, lists and arrays become constants."""
         output = self.node(op_type, inputs, attributes, domain=domain, name=name).output
-        if output.known is not None and contents.integers(output) is not None:
+        if output.known is not None and contents.integers(output) is not None and plain(output) is output:
             return self.constant(output.known, output.dtype)
         return output
 
@@ -95,6 +102,10 @@ class Builder:
 
         Without `strict`, a standard node whose inputs seem not to fit is left for ONNX Runtime to judge.
         """
+        if any(isinstance(value, RaggedValue) for value in inputs):
+            rows = [plain(value) for value in inputs]
+            added = self.node(op_type, rows, attributes, outputs, domain=domain, name=name, strict=strict)
+            return row_wise.with_ragged_outputs(added, inputs)
         version = self.opsets.setdefault(domain, 1)
         schema, operator = schemas.find(op_type, domain, version), OPERATORS.get((domain, op_type))
         if operator is None and (domain in DOMAINS or (strict and not domain and schema is None)):
@@ -102,7 +113,7 @@ class Builder:
             known = [*standard, *(each for owner, each in OPERATORS if owner == domain)]
             raise ModelError(f"Domain {domain!r}, version {version}, has no {op_type}. {nearest(op_type, known)}")
         given = {key: value for key, value in (attributes or {}).items() if value is not None}
-        tracers = {key: given.pop(key) for key in list(given) if callable(given[key])}
+        tracers = {key: _with_plain_results(given.pop(key)) for key in list(given) if callable(given[key])}
         if operator is not None:
             outputs = max(outputs, len(operator.outputs))
             name = name or self._operator_name(op_type)
@@ -127,7 +138,13 @@ class Builder:
         """The ModelProto with these named outputs; with `path`, it is written there instead."""
         if not outputs or not all(isinstance(value, Value) and value.builder is self for value in outputs.values()):
             raise ModelError("model() takes this builder's values as named outputs, as in model(loss=value).")
-        return files.deliver(self.export(outputs), path)
+        tensors: dict[str, Value] = {}
+        for name, value in outputs.items():
+            parts = value.to_dict(name) if isinstance(value, RaggedValue) else {name: value}
+            for taken in parts.keys() & tensors.keys():
+                raise ModelError(f"The output name {taken!r} is taken by a ragged output's offsets. Choose another.")
+            tensors |= parts
+        return files.deliver(self.export(tensors), path)
 
     # What follows serves the rest of the package, and is not public.
 
@@ -255,6 +272,10 @@ class Builder:
             for output, result in zip(node.outputs, results, strict=False):
                 if result is not None:
                     output.dtype, output.shape = result.dtype, result.shape
+
+
+def _with_plain_results(tracer: control.Tracer) -> control.Tracer:
+    return lambda *arguments: [plain(result) for result in tracer(*arguments)]
 
 
 def _declared(sizes: Sequence[object]) -> dims.Shape:

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.graph import idioms
-from ort_ops.graph.operator import ValueCheck
+from ort_ops.graph import dtypes, idioms
+from ort_ops.graph.operator import ValueCheck, check_rank
 from ort_ops.graph.value import Value
 
 LENGTHS_HINT = "Are these lengths? Use ort_ops.offsets(lengths)."
 _BAD_START = "Offsets[{index}] is {found:.0f}, but offsets must start at 0. " + LENGTHS_HINT
 _DECREASE = "Offsets[{index}] is {found:.0f}, but offsets must never decrease, and the one before is {other:.0f}."
-_BAD_END = "Offsets[{index}] is {found:.0f}, but the last offset must equal the number of rows, {other:.0f}."
+BAD_END = "Offsets[{index}] is {found:.0f}, but the last offset must equal the number of rows, {other:.0f}."
 
 
 def offsets(lengths: Any) -> np.ndarray:
@@ -28,6 +28,14 @@ def offsets(lengths: Any) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(array.astype(np.int64))])
 
 
+def from_lengths(lengths: Value) -> Value:
+    """The same inside a graph."""
+    check_rank("lengths", lengths, 1)
+    if lengths.dtype is not None and not lengths.dtype.is_integer():
+        raise InputError(f"lengths has type {dtypes.show(lengths.dtype)}, but needs integers. Cast it.")
+    return lengths.builder.CumSum(lengths.builder.vector(0, lengths), 0)
+
+
 def check_array(bounds: np.ndarray, rows: int | None) -> None:
     """Raise for the first bad entry."""
     if bounds[0] != 0:
@@ -35,7 +43,7 @@ def check_array(bounds: np.ndarray, rows: int | None) -> None:
     for index in np.flatnonzero(bounds[1:] < bounds[:-1])[:1] + 1:
         raise InputError(_DECREASE.format(index=index, found=bounds[index], other=bounds[index - 1]))
     if rows is not None and bounds[-1] != rows:
-        raise InputError(_BAD_END.format(index=len(bounds) - 1, found=bounds[-1], other=rows))
+        raise InputError(BAD_END.format(index=len(bounds) - 1, found=bounds[-1], other=rows))
 
 
 def value_checks(bounds: Value, rows: Value | None) -> list[ValueCheck]:
@@ -48,7 +56,7 @@ def value_checks(bounds: Value, rows: Value | None) -> list[ValueCheck]:
     ]
     if rows is not None:
         expected = g.vector(bounds[:-1], rows)
-        checks.append(ValueCheck(_BAD_END, ~bounds.equal(expected), bounds, expected))
+        checks.append(ValueCheck(BAD_END, ~bounds.equal(expected), bounds, expected))
     return checks
 
 

@@ -8,6 +8,8 @@ from ort_ops.errors import InputError
 from ort_ops.graph import dims, idioms, offsets
 from ort_ops.graph.dims import Shape
 from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, check_rank
+from ort_ops.graph.ragged import operands
+from ort_ops.graph.ragged.tensor import plain, with_levels
 from ort_ops.graph.registry import Gradients, register, rule
 from ort_ops.graph.value import Node, Value
 from ort_ops.ops.index_add import INDEX_ADD
@@ -17,12 +19,15 @@ __all__ = ["sequence_expand"]
 _OFFSETS = Port("Offsets", types=("int64",))
 
 
-def sequence_expand(x: Value, offsets: Value, y: Value | None = None, *, name: str | None = None) -> Value:
+def sequence_expand(x: Value, offsets: Value, y: Value | None = None, *, level: int = -1, name: str | None = None) -> Any:
     """Row i of `x`, `offsets[i + 1] - offsets[i]` times.
 
     `y` is the tensor that the offsets describe. Only its row count is read, which spares a wait for the GPU.
+    A Ragged in place of both gives the result its levels. With `level`, `x` has a row for each sequence of
+    that level, and the result has the levels down to that one.
     """
-    return SEQUENCE_EXPAND(x, offsets, y, name=name)[0]
+    bounds, rows, levels = operands.reference(offsets, y, level)
+    return with_levels(SEQUENCE_EXPAND(plain(x), bounds, rows, name=name)[0], levels)
 
 
 def _check(x: Any, bounds: Any, y: Any) -> None:
