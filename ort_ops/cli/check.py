@@ -13,10 +13,10 @@ from ort_ops.graph.value import Value
 from ort_ops.passes import patterns
 from ort_ops.passes.weights import Initializer, all_nodes
 from ort_ops.training import step
-from ort_ops.training.batches import cannot_feed
 from ort_ops.training.objective import Objective
 from ort_ops.training.options import Options
 from ort_ops.training.plan import Plan, make_plan, some
+from ort_ops.training.ports import cannot_feed
 
 
 def add_to(commands: Any) -> None:

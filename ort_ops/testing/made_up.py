@@ -7,6 +7,7 @@ from ort_ops.graph import dtypes
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.dims import Dim
 from ort_ops.graph.operator import DOMAINS
+from ort_ops.graph.ragged import names
 from ort_ops.graph.registry import OPERATORS
 from ort_ops.graph.value import Node, Value
 
@@ -19,6 +20,14 @@ def _role(node: Node, value: Value) -> str | None:
     return next((port.name for port, given in zip(ports, node.inputs, strict=False) if given is value), None)
 
 
+def _even_offsets(count: int, rows: int) -> np.ndarray:
+    return np.linspace(0, rows, count + 1).astype(np.int64)
+
+
+def _stated_count(bounds: Value, guess: int) -> int:
+    return bounds.shape[0] - 1 if bounds.shape and isinstance(bounds.shape[0], int) else guess
+
+
 def made_up_feeds(g: Builder, seed: int = 0) -> dict[str, np.ndarray]:
     """Random floats; 0s and 1s for integers and labels, which suit masks and tokens too; valid offsets."""
     random, sizes, feeds = np.random.default_rng(seed), dict[Dim, int](), {}
@@ -28,6 +37,14 @@ def made_up_feeds(g: Builder, seed: int = 0) -> dict[str, np.ndarray]:
 
     required = {name: value for name, value in g.inputs.items() if value not in g.initializers}
     for name, value in required.items():
+        if value.shape and (levels := names.of_levels(name, required)):
+            end = size(value.shape[0], _LENGTH)
+            for level in reversed(levels):
+                feeds[level] = _even_offsets(_stated_count(required[level], _BATCH), end)
+                end = len(feeds[level]) - 1
+    for name, value in required.items():
+        if name in feeds:
+            continue
         if value.shape is None or value.dtype is None or value.container is not None or value.dtype.is_string():
             raise ModelError(
                 f"No value can be made up for the input {name!r}: it is not a numeric tensor of known rank."
@@ -39,16 +56,20 @@ def made_up_feeds(g: Builder, seed: int = 0) -> dict[str, np.ndarray]:
             if x.shape:
                 size(x.shape[0], count)
             rows = size(y.shape[0], _LENGTH) if y is not None and y.shape else _LENGTH
-            feeds[name] = np.linspace(0, rows, count + 1).astype(np.int64)
+            feeds[name] = _even_offsets(count, rows)
+            continue
+        if node := next((node for (_, role), node in uses.items() if role == "Offsets"), None):
+            shape = node.input(0).shape
+            feeds[name] = _even_offsets(_stated_count(value, _BATCH), size(shape[0], _LENGTH) if shape else _LENGTH)
             continue
         guesses = [
             _BATCH,
             *(_IMAGE_SIDE if len(value.shape) >= 4 and axis > 1 else _LENGTH for axis in range(1, len(value.shape))),
         ]
-        shape = [size(dim, guess) for dim, guess in zip(value.shape, guesses, strict=False)]
-        drawn = np.asarray(random.normal(size=shape))
+        lengths = [size(dim, guess) for dim, guess in zip(value.shape, guesses, strict=False)]
+        drawn = np.asarray(random.normal(size=lengths))
         if dtypes.is_exact(value.dtype) or ("ModifiedHuberLoss", "Y") in uses:
             drawn = np.asarray(drawn > 0)
-            drawn[np.s_[..., :1] if shape else ()] = True  # no row of a mask is wholly hidden
+            drawn[np.s_[..., :1] if lengths else ()] = True  # no row of a mask is wholly hidden
         feeds[name] = drawn.astype(value.dtype.numpy())
     return feeds

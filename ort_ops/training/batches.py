@@ -3,42 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
-from ort_ops.errors import InputError, ModelError, nearest
+from ort_ops.errors import InputError, nearest
 from ort_ops.graph import dims
-from ort_ops.training import labels
-from ort_ops.training.objective import Target
+from ort_ops.graph.ragged import arrow, names
+from ort_ops.training import labels, ragged_batches
+from ort_ops.training.ports import Port, ports_of
 from ort_ops.training.step import Graph
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input of the batch."""
-
-    name: str
-    dtype: np.dtype
-    shape: dims.Shape | None
-    target: Target | None
-
-    @property
-    def fixed_rows(self) -> int | None:
-        return self.shape[0] if self.shape and isinstance(self.shape[0], int) else None
-
-
-def cannot_feed(name: str) -> str:
-    return f"A Trainer feeds only tensors of numbers, which the input {name!r} is not. Cut off what converts it."
 
 
 def as_array(name: str, given: Any) -> np.ndarray:
     try:
+        if arrow.is_array(given) and arrow.is_list(given.type):
+            return arrow.flatten(given, 0)[0]
         return np.asarray(given)
+    except arrow.NullEntry as error:
+        raise InputError(f"{name!r}: {error}") from None
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{name!r} is not a rectangular array. Pad its rows to one length. ({error})") from None
+        raise InputError(
+            f"{name!r} is not a rectangular array. Pad its rows to one length, or make the model's input ragged. "
+            f"({error})"
+        ) from None
 
 
 def converted(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
@@ -66,38 +54,52 @@ class Inputs:
 
     def __init__(self, graph: Graph) -> None:
         description = graph.description
-        targets = {target.name: target for target in reversed(description.targets)}
-        declared = {each.name: ir.serde.deserialize_value_info_proto(each, None) for each in graph.proto.graph.input}
-        self.ports: dict[str, Port] = {}
-        for name in description.batch:
-            value = declared[name]
-            if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
-                raise ModelError(cannot_feed(name))
-            sizes = None if value.shape is None else [getattr(size, "value", size) for size in value.shape]
-            shape = None if sizes is None else tuple(map(dims.of_input, sizes))
-            self.ports[name] = Port(name, value.type.dtype.numpy(), shape, targets.get(name))
+        self.ports = ports_of(graph)
+        # What a user supplies, of which a ragged input is one entry.
+        self.entries = {name: port for name, port in self.ports.items() if names.owner(name, self.ports) is None}
+        self._ragged = [port for port in self.entries.values() if port.levels]
+        self._offsets = {name for port in self._ragged for name in port.given_levels}
         self.unused = description.unused
         self.targets = description.targets
         # The target that class names belong to.
         self.labelled = next((each for each in self.targets if each.kind != "values"), None)
 
     def by_name(self, given: Any) -> dict[str, Any]:
-        """One entry for each input, from a mapping or from a tuple in the inputs' order."""
-        expected = ", ".join(map(repr, self.ports))
-        if isinstance(given, tuple | list) and len(given) == len(self.ports):
-            return dict(zip(self.ports, given, strict=True))
+        """One entry for each input, from a mapping, an Arrow table, or a tuple in the inputs' order.
+
+        A ragged input becomes its rows and its checked offsets.
+        """
+        named = self._named(given)
+        if self._ragged:
+            named = {**named, **ragged_batches.tensors(self._ragged, named)}
+        return {name: named[name] for name in self.ports}
+
+    def is_table(self, given: Any) -> bool:
+        """Whether this is an Arrow table or record batch with a column for one of the inputs."""
+        return arrow.is_table(given) and not self.entries.keys().isdisjoint(given.column_names)
+
+    def _named(self, given: Any) -> Mapping[str, Any]:
+        if isinstance(given, tuple | list):
+            for order in (self.entries, self.ports):
+                if len(given) == len(order):
+                    return dict(zip(order, given, strict=True))
+        if self.is_table(given):
+            given = dict(zip(given.column_names, given.columns, strict=True))
+        expected = ", ".join(map(repr, self.entries))
         if not isinstance(given, Mapping):
             found = type(given).__name__ + (f" of {len(given)}" if isinstance(given, tuple | list) else "")
             raise InputError(f"A batch is a dict or tuple of the arrays {expected}, but this is a {found}.")
-        missing = [name for name in self.ports if name not in given]
+        missing = [name for name in self.entries if name not in given]
         for name in given:
-            if name not in self.ports and name not in self.unused:
+            if name not in self.entries and name not in self._offsets and name not in self.unused:
                 hint = nearest(name, missing) if missing else "Leave it out."
                 hint = "Set sample_weight=True on the loss." if name == "sample_weight" and not missing else hint
+                if (owner := names.owner(str(name), given)) in self.entries:
+                    hint = f"The model takes {len(self.ports[owner].levels)} levels of offsets for {owner!r}."
                 raise InputError(f"The data has {name!r}, but the inputs are {expected}. {hint}")
         if missing:
             raise InputError(f"The data lacks {' and '.join(map(repr, missing))}. The inputs are {expected}.")
-        return {name: given[name] for name in self.ports}
+        return given
 
     def feeds(self, batch: Any, class_names: Sequence[str] | None) -> dict[str, np.ndarray]:
         feeds: dict[str, np.ndarray] = {}
@@ -137,9 +139,17 @@ def _fitted(array: np.ndarray, port: Port) -> np.ndarray:
 
 
 def row_count(feeds: Mapping[str, np.ndarray]) -> int:
-    return next((len(array) for array in feeds.values() if array.ndim and len(array)), int(not has_no_rows(feeds)))
+    """How many examples a batch holds. Those of a ragged input are its outermost sequences."""
+    sizes = (len(feeds.get(names.of_level(name, 0), ())) - 1 for name in feeds)
+    if (sequences := next((size for size in sizes if size > 0), None)) is not None:
+        return sequences
+    return next((size for size in _lengths(feeds) if size), int(not has_no_rows(feeds)))
 
 
 def has_no_rows(feeds: Mapping[str, np.ndarray]) -> bool:
-    lengths = [len(array) for array in feeds.values() if array.ndim]
+    lengths = _lengths(feeds)
     return bool(lengths) and not any(lengths)
+
+
+def _lengths(feeds: Mapping[str, np.ndarray]) -> list[int]:
+    return [len(array) for name, array in feeds.items() if array.ndim and names.owner(name, feeds) is None]

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError, nearest
+from ort_ops.graph.ragged import levels
+from ort_ops.graph.ragged.tensor import with_levels
 from ort_ops.training import batches
 from ort_ops.training.objective import Target
 from ort_ops.training.stepper import Stepper
 
-Function = Callable[[np.ndarray, np.ndarray], float]
+Function = Callable[[Any, Any], float]
 Metrics = str | Function | Sequence[str | Function] | Mapping[str, str | Function]
 
 
@@ -68,6 +70,7 @@ def evaluate(stepper: Stepper, data: Iterable[Any], chosen: Chosen) -> dict[str,
     totals, counts, seen = np.zeros(1), np.zeros(1), False
     sums = {name: np.zeros(2) for name in chosen}
     kept: list[tuple[np.ndarray, np.ndarray]] = []  # a function sees the whole set at once, as AUC must
+    kept_levels: list[list[np.ndarray]] = []
     for batch in data:
         feeds = stepper.inputs.feeds(batch, stepper.run.labels)
         if batches.has_no_rows(feeds):
@@ -80,6 +83,7 @@ def evaluate(stepper: Stepper, data: Iterable[Any], chosen: Chosen) -> dict[str,
                 sums[name] += ((elements**metric.power).sum(), elements.size)
         if any(callable(metric) for _, metric in chosen.values()):
             kept.append((outputs[0], feeds[targets[0].name].copy()))
+            kept_levels.append([feeds[name].copy() for name in stepper.inputs.ports[targets[0].name].levels])
     if not seen:
         raise InputError("The data to evaluate has no rows.")
     results = {"loss": float((totals / np.where(counts > 0, counts, 1)).sum())}
@@ -87,8 +91,14 @@ def evaluate(stepper: Stepper, data: Iterable[Any], chosen: Chosen) -> dict[str,
         if isinstance(metric, _Mean):
             results[name] = float((sums[name][0] / max(sums[name][1], 1)) ** (1 / metric.power))
         else:
-            results[name] = float(metric(*_joined(kept)))
+            results[name] = float(metric(*(_like_target(each, kept_levels) for each in _joined(kept))))
     return results
+
+
+def _like_target(rows: np.ndarray, parts: Sequence[Sequence[np.ndarray]]) -> Any:
+    """The rows in the target's sequences, if it is ragged and they are its rows."""
+    found = levels.joined(parts)
+    return with_levels(rows, found) if found and found[-1][-1] == len(rows) else rows
 
 
 def _joined(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[np.ndarray]:

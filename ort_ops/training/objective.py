@@ -1,13 +1,14 @@
 """What a loss sees while it adds itself to a graph, and what it leaves behind."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ort_ops.errors import ModelError
 from ort_ops.graph import dims, dtypes, idioms
 from ort_ops.graph.dims import Shape, Symbol
 from ort_ops.graph.operator import ValueCheck
+from ort_ops.graph.ragged import levels, names
 from ort_ops.graph.value import Value
 from ort_ops.passes.normalise import Program
 from ort_ops.passes.splice import RELEASED, release
@@ -44,6 +45,15 @@ class Objective:
     targets: list[Target] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)  # one for each target
     checks: list[ValueCheck] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        # Operators see only the level that they work on.
+        inputs = self.program.builder.inputs
+        for name, value in inputs.items():
+            if own := names.of_levels(name, inputs):
+                found = levels.value_checks([inputs[each].astype(dtypes.INT64) for each in own], value)
+                for label, checks in zip(own, found, strict=True):
+                    self.checks += [replace(each, message=f"{literal(repr(label))}: {each.message}") for each in checks]
 
     def output(self, name: str | None) -> Value:
         """One of the model's outputs, or any other named value."""
@@ -125,13 +135,46 @@ class Objective:
                 return shape
             return tuple(size for axis, size in enumerate(shape) if axis != target.axis % len(shape))
 
-        given = self.input(target.name, dtype, fitted(self.public_shape(output)))
+        shape, found = fitted(self.public_shape(output)), self._levels(output)
+        if shape and found:
+            shape = (self._ragged_rows(target, shape[0], found[-1]), *shape[1:])
+        given = self.input(target.name, dtype, shape)
+        for level, bounds in enumerate(found):
+            self._split_alike(target, level, bounds)
         self.record(target, output)
         expected = idioms.shape_of(output)
         if target.kind == "classes":
             axis = target.axis % idioms.static_rank(output)
             expected = output.builder.vector(expected[:axis], expected[axis + 1 :])
         return self.sized(given, expected, fitted(output.shape), f"{target.name!r} does not fit {target.output!r}")
+
+    def _levels(self, output: Value) -> list[Value]:
+        """The offsets of an output, if it is ragged."""
+        outputs = self.program.outputs
+        name = next((name for name, value in outputs.items() if value is output), "")
+        return [outputs[each].astype(dtypes.INT64) for each in names.of_levels(name, outputs)]
+
+    def _ragged_rows(self, target: Target, inferred: dims.Dim, bounds: Value) -> dims.Dim:
+        """A name for the rows of a ragged target, which tells a Trainer what else is split as the target is."""
+        inputs = self.program.builder.inputs
+        while bounds.producer is not None and bounds.producer.op_type == "Identity":
+            bounds = bounds.producer.input(0)
+        owner = names.owner(str(bounds.name), inputs)
+        if owner is not None and names.of_levels(owner, inputs)[-1] == bounds.name:
+            inferred = (inputs[owner].shape or (inferred,))[0]
+        return Symbol(f"{target.name}.rows") if isinstance(inferred, Symbol) and "?" in inferred.name else inferred
+
+    def _split_alike(self, target: Target, level: int, expected: Value) -> None:
+        """Add a level to the target. Equal totals would not show that its rows meet the right ones."""
+        name = names.of_level(target.name, level)
+        given = self.input(name, dtypes.INT64, (dims.fresh("input"),))
+        complaint = f"{name!r} does not fit the sequences of {target.output!r}"
+        given = self.sized(given, idioms.shape_of(expected), expected.shape, complaint)
+        message = (
+            literal(f"{target.name!r} is split unlike {target.output!r}: {name}")
+            + "[{index}] is {found:.0f}, not {other:.0f}. Each sequence needs as many targets as the model gives it rows."
+        )
+        self.checks.append(ValueCheck(message, ~given.equal(expected), given, expected))
 
     def sized(self, given: Value, expected: Value, shape: Shape | None, complaint: str) -> Value:
         """`given`, but the run fails if it has another shape. ONNX Runtime does not compare named sizes."""

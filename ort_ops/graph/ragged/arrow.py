@@ -28,6 +28,11 @@ def is_array(given: Any) -> bool:
     return pyarrow is not None and isinstance(given, pyarrow.Array | pyarrow.ChunkedArray)
 
 
+def is_table(given: Any) -> bool:
+    pyarrow = sys.modules.get("pyarrow")
+    return pyarrow is not None and isinstance(given, pyarrow.Table | pyarrow.RecordBatch)
+
+
 def is_list(kind: Any) -> bool:
     from pyarrow import types
 

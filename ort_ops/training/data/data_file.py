@@ -50,8 +50,8 @@ def _names(given: str | Sequence[str]) -> list[str]:
 def _chosen_columns(file: DataFile, inputs: Inputs) -> dict[str, list[str]]:
     if isinstance(file.target, Mapping):
         for name in file.target:
-            if name not in inputs.ports:
-                raise InputError(f"`target` has the key {name!r}, but the inputs are {', '.join(inputs.ports)}.")
+            if name not in inputs.entries:
+                raise InputError(f"`target` has the key {name!r}, but the inputs are {', '.join(inputs.entries)}.")
         return {name: _names(columns) for name, columns in file.target.items()}
     if not file.target:
         return {}
@@ -77,7 +77,7 @@ def read(
             return npz.read(path, chosen, ignored), None
         if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
             return table.read(ParquetTable(path), inputs, chosen, ignored, known_columns)
-        landmarks = [*(name for names in chosen.values() for name in names), *inputs.ports]
+        landmarks = [*(name for names in chosen.values() for name in names), *inputs.entries]
         return table.read(DelimitedTable(path, landmarks, file.decimal), inputs, chosen, ignored, known_columns)
     except OSError as error:
         raise InputError(f"Cannot read the data '{path}': {error.strerror or error}. Check the path.") from None

@@ -5,7 +5,7 @@ import csv
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -170,7 +170,11 @@ class DelimitedTable:
             )
         return "."
 
-    def chunks(self, columns: Sequence[str], may_be_text: str | None) -> Iterator[dict[str, np.ndarray]]:
+    def chunks(
+        self, columns: Sequence[str], may_be_text: str | None, depths: Mapping[str, int]
+    ) -> Iterator[dict[str, np.ndarray]]:
+        for name in depths:
+            raise InputError(f"is a CSV, so its column {name!r} cannot feed a ragged input. Use Parquet or .npz.")
         positions = {name: self._positions[name] for name in columns}
         decimal = self._decimal or self._find_decimal(list(positions.values()))
         rows, text_column = self._data_rows(), None

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ort_ops.errors import InputError, nearest
+from ort_ops.graph.ragged.names import owner
 from ort_ops.training.data.spool import DiskArray, Spool
 
 _CHUNK_BYTES = 2**22
@@ -30,9 +31,10 @@ def read(path: Path, chosen: Mapping[str, Sequence[str]], ignored: Sequence[str]
                 raise InputError("can give only one array to each target. Stack them.")
             renamed, arrays = {names[0]: port for port, names in chosen.items()}, {}
             for name, member in members.items():
-                if name not in ignored and (name in renamed or name not in chosen):
+                stem = owner(name, members) or name  # offsets go where their rows go
+                if {name, stem}.isdisjoint(ignored) and (stem in renamed or stem not in chosen):
                     with archive.open(member) as file:
-                        arrays[renamed.get(name, name)] = _array(file, name)
+                        arrays[renamed.get(stem, stem) + name.removeprefix(stem)] = _array(file, name)
             return arrays
     except InputError:
         raise
@@ -46,7 +48,7 @@ def _array(file: IO[bytes], name: str) -> np.ndarray | DiskArray:
     if dtype.hasobject:
         raise InputError(
             f"holds pickled objects in {name!r}, which could run any code, and are never read. "
-            "Save it as numbers, or as text with astype(str)."
+            "Save it as numbers, as text with astype(str), or as sequences with Ragged.to_dict."
         )
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
     if by_column or not shape or not shape[0] * row_bytes:

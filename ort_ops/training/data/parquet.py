@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
+from ort_ops.graph.ragged import arrow, levels
+from ort_ops.graph.ragged.tensor import with_levels
 
 _ROWS_AT_FIRST, _CHUNK_BYTES, _MOST_ROWS = 256, 2**22, 2**16
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -34,7 +36,7 @@ class ParquetTable:
             self._file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
             self.names = [name for name in self._file.schema_arrow.names if not _PANDAS_INDEX.fullmatch(name)]
 
-    def chunks(self, columns: Sequence[str], may_be_text: str | None) -> Iterator[dict[str, np.ndarray]]:
+    def chunks(self, columns: Sequence[str], may_be_text: str | None, depths: Mapping[str, int]) -> Iterator[dict[str, Any]]:
         shapes: dict[str, tuple[int, ...]] = {}
         start = 0
         with _reporting(), self._file:
@@ -43,9 +45,10 @@ class ParquetTable:
                 return
             rows = min(_MOST_ROWS, math.ceil(_CHUNK_BYTES * len(sample) / max(sample.nbytes, 1)))
             for batch in self._file.iter_batches(rows, columns=columns):
-                chunk = {name: _array(batch.column(name), name, start, name == may_be_text) for name in columns}
-                for name, array in chunk.items():
-                    if shapes.setdefault(name, array.shape[1:]) != array.shape[1:]:
+                chunk = {name: _column(batch.column(name), name, start, name == may_be_text, depths.get(name, 0)) for name in columns}
+                for name, data in chunk.items():
+                    array = data.values if name in depths else data
+                    if len(array) and shapes.setdefault(name, array.shape[1:]) != array.shape[1:]:
                         raise InputError(_uneven(name, start))
                 start += len(batch)
                 yield chunk
@@ -55,39 +58,31 @@ def _uneven(name: str, row: int) -> str:
     return f"has lists of different lengths in column {name!r}, first at row {row} (from 0). Pad them to one length."
 
 
-def _array(column: Any, name: str, start: int, may_be_text: bool) -> np.ndarray:
+def _column(column: Any, name: str, start: int, may_be_text: bool, depth: int) -> Any:
+    """An array, or a Ragged if `depth` is not 0."""
     import pyarrow
     from pyarrow import types
 
-    shape = [len(column)]
-
-    def row_of(flags: np.ndarray) -> int:
-        return start + int(flags.argmax()) // math.prod(shape[1:])
-
-    while True:
-        if isinstance(column, pyarrow.ExtensionArray):
-            column = column.storage
-        if types.is_dictionary(column.type):
-            column = column.dictionary_decode()
-        if column.null_count:
-            row = row_of(column.is_null().to_numpy(zero_copy_only=False))
-            raise InputError(f"has no value in column {name!r} at row {row} (from 0). Fill it in, or drop the row.")
-        if not (
-            types.is_list(column.type) or types.is_large_list(column.type) or types.is_fixed_size_list(column.type)
-        ):
-            break
-        lengths = column.value_lengths().to_numpy()
-        if (uneven := lengths != lengths[:1]).any():
-            raise InputError(_uneven(name, row_of(uneven)))
-        shape.append(int(lengths[0]) if len(lengths) else 0)
-        column = column.flatten()
-    if may_be_text and str(column.type) in ("string", "large_string", "string_view"):
-        return np.array([sys.intern(label) for label in column.to_pylist()], object).reshape(shape)
-    if types.is_decimal(column.type):
-        column = column.cast(pyarrow.float64())
-    if not (types.is_integer(column.type) or types.is_floating(column.type) or types.is_boolean(column.type)):
-        raise InputError(f"has {column.type} in column {name!r}, but needs numbers. Convert it, or --ignore it.")
-    array = column.to_numpy(zero_copy_only=False)
+    try:
+        flat, found, shape = arrow.unnest(column, depth)
+    except arrow.NullEntry as null:
+        row = start + null.entry
+        raise InputError(f"has no value in column {name!r} at row {row} (from 0). Fill it in, or drop the row.") from None
+    except arrow.UnevenRows as uneven:
+        raise InputError(_uneven(name, start + uneven.entry)) from None
+    if len(found) < depth:
+        raise InputError(
+            f"has {column.type} in column {name!r}, but a ragged input needs lists {depth} deep. Convert it, or "
+            "--ignore it."
+        )
+    if may_be_text and arrow.is_text(flat.type):
+        return with_levels(np.array([sys.intern(label) for label in flat.to_pylist()], object).reshape(shape), found)
+    if types.is_decimal(flat.type) or (depth and types.is_null(flat.type)):
+        flat = flat.cast(pyarrow.float64())
+    if not (types.is_integer(flat.type) or types.is_floating(flat.type) or types.is_boolean(flat.type)):
+        raise InputError(f"has {flat.type} in column {name!r}, but needs numbers. Convert it, or --ignore it.")
+    array = flat.to_numpy(zero_copy_only=False)
     if (bad := ~np.isfinite(array)).any():
-        raise InputError(f"has {array[bad][0]} in column {name!r} at row {row_of(bad)} (from 0). Fix or drop the row.")
-    return array.reshape(shape)
+        row = start + levels.outermost(found, int(bad.argmax()) // math.prod(shape[1:]))
+        raise InputError(f"has {array[bad][0]} in column {name!r} at row {row} (from 0). Fix or drop the row.")
+    return with_levels(array.reshape(shape), found)

@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.training import arguments, labels
+from ort_ops.graph.ragged import arrow
+from ort_ops.graph.ragged.tensor import RaggedArray
+from ort_ops.training import arguments, labels, ragged_batches
 from ort_ops.training.batches import Inputs, as_array
 from ort_ops.training.data.data_file import DataFile, read
 from ort_ops.training.data.spool import DiskArray
@@ -57,7 +59,7 @@ def _permutation(size: int, *key: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Rows(Source):
-    """Arrays of equal length, in memory or on disk. A scalar goes into every batch as it is."""
+    """Arrays with equally many rows, in memory or on disk. For a ragged input, a row is an outermost sequence."""
 
     arrays: Mapping[str, np.ndarray | DiskArray]
     rows: np.ndarray
@@ -65,7 +67,7 @@ class Rows(Source):
     run: Run
 
     def _take(self, rows: np.ndarray) -> dict[str, Any]:
-        return {name: array[rows] if array.shape else array for name, array in self.arrays.items()}
+        return ragged_batches.take(self.inputs.entries.values(), self.arrays, rows)
 
     def check(self, batching: Batching, passes: int) -> None:
         if not len(self.rows):
@@ -132,6 +134,10 @@ class Stream(Source):
             yield batch, None
 
 
+def _is_column(data: Any) -> bool:
+    return hasattr(data, "shape") or isinstance(data, RaggedArray) or arrow.is_array(data)
+
+
 class Opener:
     """Makes sources that fit a run. The first text labels and table columns that it sees become the run's."""
 
@@ -158,10 +164,12 @@ class Opener:
             rows = self._rows(arrays)
             self._run.columns = self._run.columns or columns
             return rows
-        if isinstance(data, np.ndarray) or hasattr(data, "shape"):
+        if self._inputs.is_table(data):
+            return self._rows(data)
+        if _is_column(data):
             data = (data,)
         is_listed = isinstance(data, tuple | list) and len(data) > 0
-        if isinstance(data, Mapping) or (is_listed and all(hasattr(entry, "shape") for entry in data)):
+        if isinstance(data, Mapping) or (is_listed and all(map(_is_column, data))):
             return self._rows(data)
         if isinstance(data, tuple) and is_listed and not isinstance(data[0], Mapping | tuple):
             return self._rows(data)
@@ -172,7 +180,8 @@ class Opener:
     def _rows(self, given: Any) -> Rows:
         named = self._inputs.by_name(given).items()
         arrays = {name: each if isinstance(each, DiskArray) else as_array(name, each) for name, each in named}
-        lengths = {name: array.shape[0] for name, array in arrays.items() if array.shape}
+        ports = self._inputs.entries.items()
+        lengths = {name: ragged_batches.count(port, arrays) for name, port in ports if arrays[name].shape}
         if len(set(lengths.values())) != 1:
             found = ", ".join(f"{name!r} has {length}" for name, length in lengths.items()) or "all are scalars"
             raise InputError(f"The arrays need the same number of rows, but {found}. Or pass a list of batches.")

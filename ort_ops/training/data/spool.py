@@ -22,9 +22,10 @@ class DiskArray:
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         size = math.prod(self.shape[1:]) * self.dtype.itemsize
         data = bytearray()
-        for row in rows.tolist():
+        starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)  # a sequence's rows are read in one go
+        for row, count in zip(rows[starts].tolist(), np.diff(starts, append=len(rows)).tolist(), strict=True):
             self._file.seek(row * size)
-            data += self._file.read(size)
+            data += self._file.read(count * size)
         return np.frombuffer(data, self.dtype).reshape(len(rows), *self.shape[1:])
 
 

@@ -2,23 +2,28 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from ort_ops.errors import InputError, nearest
 from ort_ops.graph import dims
-from ort_ops.training.batches import Inputs, Port
+from ort_ops.graph.ragged import levels
+from ort_ops.training.batches import Inputs
 from ort_ops.training.data.spool import DiskArray, Spool
 from ort_ops.training.labels import folded
 from ort_ops.training.plan import some
+from ort_ops.training.ports import Port
 
 
 class Table(Protocol):
     names: list[str]  # of the columns that hold data
 
-    def chunks(self, columns: Sequence[str], may_be_text: str | None) -> Iterator[dict[str, np.ndarray]]:
-        """Some rows at a time, as an array for each of these columns. Text comes as objects."""
+    def chunks(self, columns: Sequence[str], may_be_text: str | None, depths: Mapping[str, int]) -> Iterator[dict[str, Any]]:
+        """Some rows at a time, as an array for each of these columns. Text comes as objects.
+
+        A column in `depths` comes as a Ragged of so many levels.
+        """
 
 
 def _find(name: str, available: Sequence[str]) -> str | None:
@@ -41,12 +46,12 @@ def _deal(
     dealt = {port: [_require(name, names) for name in wanted] for port, wanted in chosen.items()}
     taken = {*(_require(name, names) for name in ignored), *(name for each in dealt.values() for name in each)}
     left = [name for name in names if name not in taken]
-    features = [port for port in inputs.ports.values() if port.target is None and port.name != "sample_weight"]
-    for port in inputs.ports.values():
+    features = [port for port in inputs.entries.values() if port.target is None and port.name != "sample_weight"]
+    for port in inputs.entries.values():
         if port.name not in dealt and [port] != features and (found := _find(port.name, left)) is not None:
             dealt[port.name] = [found]
             left.remove(found)
-    unfed = [port for port in inputs.ports.values() if port.name not in dealt]
+    unfed = [port for port in inputs.entries.values() if port.name not in dealt]
     for port in unfed:
         if port not in features and (features or len(unfed) > 1):
             raise InputError(
@@ -60,6 +65,16 @@ def _deal(
     if not left:
         raise InputError(f"has no column left for the input {unfed[0].name!r}.")
     return {**dealt, unfed[0].name: left}, unfed[0].name
+
+
+def _depths(dealt: Mapping[str, Sequence[str]], inputs: Inputs) -> dict[str, int]:
+    """The number of levels of each column that feeds a ragged input."""
+    depths: dict[str, int] = {}
+    for name, columns in dealt.items():
+        for column in columns:
+            if depths.setdefault(column, depth := len(inputs.ports[name].levels)) != depth:
+                raise InputError(f"has one column, {column!r}, for inputs with different numbers of levels.")
+    return {column: depth for column, depth in depths.items() if depth}
 
 
 def _joined(parts: Sequence[np.ndarray], port: Port, columns: Sequence[str]) -> np.ndarray:
@@ -83,6 +98,34 @@ def _joined(parts: Sequence[np.ndarray], port: Port, columns: Sequence[str]) -> 
     )
 
 
+class _Collector:
+    """Collects the chunks of one input."""
+
+    def __init__(self, port: Port, columns: Sequence[str]) -> None:
+        self._port, self._columns = port, columns
+        self._spool, self._has_rows = Spool(), False
+        self._levels: list[Sequence[np.ndarray]] = []
+
+    def append(self, chunk: Mapping[str, Any]) -> None:
+        parts = [chunk[column] for column in self._columns]
+        if self._port.levels:
+            for column, part in zip(self._columns, parts, strict=True):
+                if not all(map(np.array_equal, part.offsets, parts[0].offsets)):
+                    raise InputError(
+                        f"has lists of other lengths in column {column!r} than in {self._columns[0]!r}, but both feed "
+                        f"{self._port.name!r}. Leave one out with --ignore, or ort_ops.DataFile(path, ignore=...)."
+                    )
+            self._levels.append(parts[0].offsets)
+            parts = [part.values for part in parts]
+        if len(parts[0]):
+            self._spool.append(_joined(parts, self._port, self._columns))
+            self._has_rows = True
+
+    def finish(self) -> dict[str, np.ndarray | DiskArray]:
+        found = dict(zip(self._port.given_levels, levels.joined(self._levels), strict=True))
+        return {self._port.name: self._spool.finish() if self._has_rows else np.zeros(0), **found}
+
+
 def read(
     table: Table,
     inputs: Inputs,
@@ -103,12 +146,14 @@ def read(
         dealt[catch_all] = list(map(str, matched))
     labelled = [] if inputs.labelled is None else dealt[inputs.labelled.name]
     wanted = list(dict.fromkeys(name for columns in dealt.values() for name in columns))
-    spools = {name: Spool() for name in dealt}
+    collectors = [_Collector(inputs.ports[name], columns) for name, columns in dealt.items()]
+    depths = _depths(dealt, inputs)
     is_empty = True
-    for chunk in table.chunks(wanted, labelled[0] if len(labelled) == 1 else None):
+    for chunk in table.chunks(wanted, labelled[0] if len(labelled) == 1 else None, depths):
         is_empty = False
-        for name, columns in dealt.items():
-            spools[name].append(_joined([chunk[column] for column in columns], inputs.ports[name], columns))
+        for collector in collectors:
+            collector.append(chunk)
     if is_empty:
         raise InputError("has no rows of data.")
-    return {name: spool.finish() for name, spool in spools.items()}, None if catch_all is None else dealt[catch_all]
+    arrays = {name: array for collector in collectors for name, array in collector.finish().items()}
+    return arrays, None if catch_all is None else dealt[catch_all]
