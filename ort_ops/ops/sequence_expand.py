@@ -19,7 +19,9 @@ __all__ = ["sequence_expand"]
 _OFFSETS = Port("Offsets", types=("int64",))
 
 
-def sequence_expand(x: Value, offsets: Value, y: Value | None = None, *, level: int = -1, name: str | None = None) -> Any:
+def sequence_expand(
+    x: Value, offsets: Value, y: Value | None = None, *, level: int = -1, name: str | None = None
+) -> Any:
     """Row i of `x`, `offsets[i + 1] - offsets[i]` times.
 
     `y` is the tensor that the offsets describe. Only its row count is read, which spares a wait for the GPU.
@@ -75,7 +77,8 @@ def _stated_rows(y: Value | None) -> Value | None:
 def _decompose(x: Value, bounds: Value, y: Value | None) -> list[Value]:
     g, count, stated = x.builder, idioms.size_of(x, 0), _stated_rows(y)
     wrong = ~idioms.shape_of(bounds).equal(count + 1)
-    bounds = idioms.require(bounds, wrong, "SequenceExpand: Offsets needs one entry more than X has rows")
+    complaint = f"SequenceExpand: Offsets needs one entry more than X has rows. {offsets.LENGTHS_HINT}"
+    bounds = idioms.require(bounds, wrong, complaint)
     sequence = offsets.sequence_of_each_row(bounds, g.Max(bounds[-1:], 0) if stated is None else stated)
     # Bad offsets select an extra row of NaN.
     padded = g.Concat(x, idioms.full(g.vector(1, idioms.shape_of(x, 1)), np.nan, x), axis=0)

@@ -8,6 +8,8 @@ from ort_ops.errors import InputError
 from ort_ops.graph import dims, idioms, offsets
 from ort_ops.graph.dims import Shape
 from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, ValueCheck, check_rank, check_same_shape
+from ort_ops.graph.ragged import operands
+from ort_ops.graph.ragged.tensor import with_levels
 from ort_ops.graph.registry import Gradients, register, rule
 from ort_ops.graph.value import Node, Value
 from ort_ops.ops.sequence_expand import SEQUENCE_EXPAND_GRAD
@@ -19,13 +21,15 @@ _LINEAR_MODES = ("sum", "mean", "sqrt", "first", "last")
 
 
 def sequence_pool(
-    x: Value, offsets: Value, *, mode: str = "sum", pad_value: float = 0.0, name: str | None = None
-) -> Value:
+    x: Value, offsets: Value | None = None, *, mode: str = "sum", pad_value: float = 0.0, name: str | None = None
+) -> Any:
     """One row for each sequence of `x`, or `pad_value` for an empty one.
 
     `mode` is "sum", "mean", "sqrt" (the sum over the root of the length), "max", "first" or "last".
+    A Ragged needs no `offsets`, and loses its last level.
     """
-    return SEQUENCE_POOL(x, offsets, mode=mode, pad_value=float(pad_value), name=name)[0]
+    rows, bounds, levels = operands.sequences("sequence_pool", x, offsets)
+    return with_levels(SEQUENCE_POOL(rows, bounds, mode=mode, pad_value=float(pad_value), name=name)[0], levels[:-1])
 
 
 def check_sequences(name: str, x: Any, bounds: Any) -> None:

@@ -8,6 +8,8 @@ from ort_ops.errors import InputError
 from ort_ops.graph import dims, dtypes, idioms, offsets
 from ort_ops.graph.dims import Shape
 from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, ValueCheck, check_rank
+from ort_ops.graph.ragged import operands
+from ort_ops.graph.ragged.tensor import Ragged, plain
 from ort_ops.graph.registry import Gradients, register, rule
 from ort_ops.graph.value import Node, Value
 from ort_ops.ops.index_add import INDEX_ADD
@@ -21,10 +23,16 @@ _NEGATIVE = "Repeats[{index}] is {found:.0f}, but must be 0 or more."
 _OVERFLOW = "Repeats[{index}] is {found:.0f}, which makes the output too large to count."
 
 
-def sequence_repeat(x: Value, offsets: Value, repeats: Any, *, name: str | None = None) -> tuple[Value, Value]:
-    """Sequence i of `x`, `repeats[i]` times, and the offsets of the result. A scalar counts for every sequence."""
-    out, out_offsets = SEQUENCE_REPEAT(x, offsets, repeats, name=name)
-    return out, out_offsets
+def sequence_repeat(x: Value, offsets: Any = None, repeats: Any = None, *, name: str | None = None) -> Any:
+    """Sequence i of `x`, `repeats[i]` times, and the offsets of the result. A scalar counts for every sequence.
+
+    `sequence_repeat(ragged, repeats)` repeats the sequences of the last level, and gives one Ragged.
+    """
+    if isinstance(x, Ragged) and repeats is None:
+        offsets, repeats = None, offsets
+    rows, bounds, levels = operands.sequences("sequence_repeat", x, offsets)
+    out, out_offsets = SEQUENCE_REPEAT(rows, bounds, plain(repeats), name=name)
+    return Ragged(out, operands.repeated(levels, repeats, out_offsets)) if levels else (out, out_offsets)
 
 
 def _check_repeats(bounds: Any, repeats: Any) -> None:

@@ -6,6 +6,8 @@ import numpy as np
 
 from ort_ops.graph import idioms
 from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, check_same_shape
+from ort_ops.graph.ragged import operands
+from ort_ops.graph.ragged.tensor import with_levels
 from ort_ops.graph.registry import Gradients, register, rule
 from ort_ops.graph.value import Node, Value
 from ort_ops.ops.sequence_expand import SEQUENCE_EXPAND, SEQUENCE_EXPAND_GRAD, sequence_expand
@@ -14,9 +16,10 @@ from ort_ops.ops.sequence_pool import OFFSETS, SEQUENCE_POOL, check_sequences, o
 __all__ = ["sequence_softmax"]
 
 
-def sequence_softmax(x: Value, offsets: Value, *, name: str | None = None) -> Value:
-    """Softmax over the rows of each sequence of `x`, for each column apart."""
-    return SEQUENCE_SOFTMAX(x, offsets, name=name)[0]
+def sequence_softmax(x: Value, offsets: Value | None = None, *, name: str | None = None) -> Any:
+    """Softmax over the rows of each sequence of `x`, for each column apart. A Ragged needs no `offsets`."""
+    rows, bounds, levels = operands.sequences("sequence_softmax", x, offsets)
+    return with_levels(SEQUENCE_SOFTMAX(rows, bounds, name=name)[0], levels)
 
 
 def _check_grad(d_out: Any, out: Any, bounds: Any) -> None:

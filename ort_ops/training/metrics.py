@@ -71,8 +71,11 @@ def evaluate(stepper: Stepper, data: Iterable[Any], chosen: Chosen) -> dict[str,
     sums = {name: np.zeros(2) for name in chosen}
     kept: list[tuple[np.ndarray, np.ndarray]] = []  # a function sees the whole set at once, as AUC must
     kept_levels: list[list[np.ndarray]] = []
+    has_function = any(callable(metric) for _, metric in chosen.values())
     for batch in data:
         feeds = stepper.inputs.feeds(batch, stepper.run.labels)
+        if has_function:  # a batch without rows may still hold empty sequences
+            kept_levels.append([feeds[name].copy() for name in stepper.inputs.ports[targets[0].name].levels])
         if batches.has_no_rows(feeds):
             continue
         means, weights, *outputs = stepper.evaluate(feeds, with_outputs=bool(chosen))
@@ -81,9 +84,8 @@ def evaluate(stepper: Stepper, data: Iterable[Any], chosen: Chosen) -> dict[str,
             if isinstance(metric, _Mean):
                 elements = metric.elements(outputs[index], feeds[targets[index].name], targets[index])
                 sums[name] += ((elements**metric.power).sum(), elements.size)
-        if any(callable(metric) for _, metric in chosen.values()):
+        if has_function:
             kept.append((outputs[0], feeds[targets[0].name].copy()))
-            kept_levels.append([feeds[name].copy() for name in stepper.inputs.ports[targets[0].name].levels])
     if not seen:
         raise InputError("The data to evaluate has no rows.")
     results = {"loss": float((totals / np.where(counts > 0, counts, 1)).sum())}

@@ -172,7 +172,7 @@ class Objective:
         given = self.sized(given, idioms.shape_of(expected), expected.shape, complaint)
         message = (
             literal(f"{target.name!r} is split unlike {target.output!r}: {name}")
-            + "[{index}] is {found:.0f}, not {other:.0f}. Each sequence needs as many targets as the model gives it rows."
+            + "[{index}] is {found:.0f}, not {other:.0f}. Each sequence needs one target for each of its rows."
         )
         self.checks.append(ValueCheck(message, ~given.equal(expected), given, expected))
 

@@ -77,7 +77,9 @@ def _leaders_levels(port: Port, values: Rows, found: Mapping[str, Any]) -> list[
             f"sequences, an Arrow array or an ort_ops.Ragged, or add {' and '.join(map(repr, port.given_levels))}."
         )
     if values.shape[0] != (rows := found[port.leader].shape[0]):
-        raise InputError(f"{port.name!r} has {values.shape[0]} rows, but needs one for each of {port.leader!r}, {rows}.")
+        raise InputError(
+            f"{port.name!r} has {values.shape[0]} rows, but needs one for each of {port.leader!r}, {rows}."
+        )
     return [found[names.of_level(port.leader, level)] for level in range(len(port.levels))]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -59,10 +60,7 @@ def _checked_level(bounds: np.ndarray, end: int | None, bad_end: str) -> np.ndar
 
 def value_checks(levels: Sequence[Value], values: Value) -> list[list[ValueCheck]]:
     """The same tests inside a graph, for each level."""
-    outer = [
-        offsets.value_checks(bounds, idioms.size_of(inner, 0) - 1)
-        for bounds, inner in zip(levels[:-1], levels[1:], strict=True)
-    ]
+    outer = [offsets.value_checks(bounds, idioms.size_of(inner, 0) - 1) for bounds, inner in pairwise(levels)]
     for checks in outer:
         checks[-1] = replace(checks[-1], message=_BAD_OUTER_END)
     return [*outer, offsets.value_checks(levels[-1], idioms.size_of(values, 0))]

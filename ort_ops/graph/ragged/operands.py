@@ -40,7 +40,9 @@ def reference(bounds: Any, y: Any, level: int) -> tuple[Any, Any, Levels]:
         raise InputError("`level` chooses among the levels of a Ragged. Pass one in place of the offsets.")
     if isinstance(y, RaggedValue):
         if bounds is not y.offsets[-1]:
-            raise InputError("sequence_expand: the offsets are not those of the ragged `y`. Pass `y` alone, or `.values`.")
+            raise InputError(
+                "sequence_expand: the offsets are not those of the ragged `y`. Pass `y` alone, or `.values`."
+            )
         return bounds, y.values, y.offsets
     return bounds, y, ()
 

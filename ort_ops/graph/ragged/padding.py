@@ -32,7 +32,9 @@ def _check_shapes(padded: Any, mask: Any) -> None:
 def unpad_array(padded: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     _check_shapes(padded, mask)
     for index in np.flatnonzero((mask != 0) & (mask != 1))[:1]:
-        raise InputError(f"The mask holds {mask.flat[index]}, but needs 1 or True for a row and 0 or False for padding.")
+        raise InputError(
+            f"The mask holds {mask.flat[index]}, but needs 1 or True for a row and 0 or False for padding."
+        )
     present = mask.astype(bool)
     values, found = padded[present], list[np.ndarray]()
     while present.ndim > 1:

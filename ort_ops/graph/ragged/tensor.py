@@ -47,7 +47,7 @@ class Ragged:
     def from_lengths(values: Any, lengths: Any) -> Ragged:
         """From the length of each sequence: one vector, or a list with one for each level."""
         given = _listed(lengths)
-        found = [offsets_in_graph(each) if isinstance(each, Value) else offsets_of(each) for each in given]
+        found: list[Any] = [offsets_in_graph(each) if isinstance(each, Value) else offsets_of(each) for each in given]
         if not any(isinstance(part, Value | Ragged) for part in (values, *found)):
             ends = [*(len(bounds) - 1 for bounds in found[1:]), len(_rows(values))]
             for counts, bounds, end in zip(given, found, ends, strict=True):
@@ -76,7 +76,9 @@ class Ragged:
             return Ragged(*padding.unpad_array(_rows(padded), _rows(mask)))
         if isinstance(padded, Ragged) or isinstance(mask, Ragged):
             raise InputError("from_padded takes plain tensors. Pass `.values`.")
-        return Ragged(*padding.unpad(*(part if isinstance(part, Value) else g.constant(part) for part in (padded, mask))))
+        return Ragged(
+            *padding.unpad(*(part if isinstance(part, Value) else g.constant(part) for part in (padded, mask)))
+        )
 
     @staticmethod
     def from_dict(tensors: Mapping[str, Any], name: str) -> Ragged:
@@ -201,7 +203,7 @@ def level_count(levels: Any, least: int) -> int:
 
 def _listed(given: Any) -> list[Any]:
     """One vector, or a list of vectors, as the latter."""
-    first = given[0] if isinstance(given, list | tuple) and given else None
+    first: Any = given[0] if isinstance(given, list | tuple) and given else None
     return list(given) if isinstance(first, Value | list | tuple | range) or np.ndim(first) else [given]
 
 

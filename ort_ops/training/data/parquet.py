@@ -36,7 +36,9 @@ class ParquetTable:
             self._file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
             self.names = [name for name in self._file.schema_arrow.names if not _PANDAS_INDEX.fullmatch(name)]
 
-    def chunks(self, columns: Sequence[str], may_be_text: str | None, depths: Mapping[str, int]) -> Iterator[dict[str, Any]]:
+    def chunks(
+        self, columns: Sequence[str], may_be_text: str | None, depths: Mapping[str, int]
+    ) -> Iterator[dict[str, Any]]:
         shapes: dict[str, tuple[int, ...]] = {}
         start = 0
         with _reporting(), self._file:
@@ -45,7 +47,10 @@ class ParquetTable:
                 return
             rows = min(_MOST_ROWS, math.ceil(_CHUNK_BYTES * len(sample) / max(sample.nbytes, 1)))
             for batch in self._file.iter_batches(rows, columns=columns):
-                chunk = {name: _column(batch.column(name), name, start, name == may_be_text, depths.get(name, 0)) for name in columns}
+                chunk = {
+                    name: _column(batch.column(name), name, start, name == may_be_text, depths.get(name, 0))
+                    for name in columns
+                }
                 for name, data in chunk.items():
                     array = data.values if name in depths else data
                     if len(array) and shapes.setdefault(name, array.shape[1:]) != array.shape[1:]:
@@ -67,7 +72,9 @@ def _column(column: Any, name: str, start: int, may_be_text: bool, depth: int) -
         flat, found, shape = arrow.unnest(column, depth)
     except arrow.NullEntry as null:
         row = start + null.entry
-        raise InputError(f"has no value in column {name!r} at row {row} (from 0). Fill it in, or drop the row.") from None
+        raise InputError(
+            f"has no value in column {name!r} at row {row} (from 0). Fill it in, or drop the row."
+        ) from None
     except arrow.UnevenRows as uneven:
         raise InputError(_uneven(name, start + uneven.entry)) from None
     if len(found) < depth:

@@ -19,7 +19,9 @@ from ort_ops.training.ports import Port
 class Table(Protocol):
     names: list[str]  # of the columns that hold data
 
-    def chunks(self, columns: Sequence[str], may_be_text: str | None, depths: Mapping[str, int]) -> Iterator[dict[str, Any]]:
+    def chunks(
+        self, columns: Sequence[str], may_be_text: str | None, depths: Mapping[str, int]
+    ) -> Iterator[dict[str, Any]]:
         """Some rows at a time, as an array for each of these columns. Text comes as objects.
 
         A column in `depths` comes as a Ragged of so many levels.
