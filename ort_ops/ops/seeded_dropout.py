@@ -1,0 +1,85 @@
+"""SeededDropout: dropout whose mask is a pure function of keys, step and position, and so is never stored."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ort_ops.errors import InputError
+from ort_ops.graph import dtypes, idioms
+from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank
+from ort_ops.graph.registry import Gradients, register, rule
+from ort_ops.graph.value import Node, Value
+
+_PRIME = 2**31 - 1  # squares of residues fit int64
+_KEYS = 4
+_KEY_LIMIT = 2**29  # leaves room for 2^31 positions before the first square overflows
+
+
+def draw_keys(seed: int, stream: int) -> list[int]:
+    """The attribute `keys` for one of a model's dropout nodes."""
+    return (np.random.SeedSequence([seed, stream]).generate_state(_KEYS**2) >> 3).tolist()
+
+
+def _random_integers(positions: Any, step: Any, keys: Sequence[int], mod: Callable[[Any, int], Any]) -> Any:
+    """Uniform integers below the prime, from arrays or graph values."""
+
+    def scramble(x: Any, by: Any) -> Any:
+        """A polynomial of high degree modulo a prime, whose values at consecutive integers look independent."""
+        x = x + by[0]
+        for index in range(1, _KEYS):
+            x = mod(x * x + by[index], _PRIME)
+        return x
+
+    return scramble(positions, mod(scramble(step, np.array(keys, np.int64).reshape(_KEYS, _KEYS)), _KEY_LIMIT))
+
+
+def kept(like: Value, step: Value, ratio: Value, keys: Sequence[int]) -> Value:
+    """The mask, in standard operators."""
+    drawn = _random_integers(idioms.positions(like), step, keys, like.builder.Mod)
+    return drawn >= (ratio * _PRIME).astype(dtypes.INT64)
+
+
+def _check(x: Any, step: Any, ratio: Any, keys: Sequence[int]) -> None:
+    if len(keys) != _KEYS**2 or not all(0 <= key < _KEY_LIMIT for key in keys):
+        raise InputError("keys must be 16 integers from 0 to 2^29 - 1.")
+    check_rank("Step", step, 0)
+    check_rank("Ratio", ratio, 0)
+
+
+def _reference(x: np.ndarray, step: np.ndarray, ratio: np.ndarray, keys: Sequence[int]) -> list[np.ndarray]:
+    drawn = _random_integers(np.arange(x.size).reshape(x.shape), step, keys, np.mod)
+    return [x * ((drawn >= int(ratio * _PRIME)) / (1 - ratio) if ratio < 1 else 0)]
+
+
+def _decompose(x: Value, step: Value, ratio: Value, keys: Sequence[int]) -> list[Value]:
+    x, scale = idioms.widen(x), x.builder.Where(ratio < 1, 1 / (1 - ratio), 0)
+    return [x * (kept(x, step, ratio, keys).astype(x) * scale.astype(x))]
+
+
+SEEDED_DROPOUT = register(
+    Operator(
+        "SeededDropout",
+        INTERNAL_DOMAIN,
+        inputs=(Port("X"), Port("Step", types=("int64",)), Port("Ratio", types=("float64",))),
+        outputs=(Port("Y"),),
+        attributes={"keys": [0] * _KEYS**2},
+        check=_check,
+        shapes=lambda x, step, ratio, keys: [x.shape],
+        reference=_reference,
+        decompose=_decompose,
+        half="follows",
+    )
+)
+
+
+@rule("SeededDropout", INTERNAL_DOMAIN)
+def _gradient(node: Node, d_y: Value) -> Gradients:
+    (_, step, ratio), attributes = SEEDED_DROPOUT.arguments(node)
+    assert ratio is not None
+
+    def by_ratio() -> Value:
+        product = (d_y.astype(dtypes.DOUBLE) * node.output.astype(dtypes.DOUBLE)).sum()
+        return idioms.masked(product / (1 - ratio), ratio < 1)
+
+    return [SEEDED_DROPOUT(d_y, step, ratio, name=f"{node.name}_grad", **attributes)[0], None, by_ratio]
