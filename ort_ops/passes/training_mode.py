@@ -8,35 +8,18 @@ import numpy as np
 
 from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.value import Node, Value
-
-_PRIME = 2**31 - 1  # squares of residues fit int64
-_ROUNDS = 3
-
-
-def _scramble(x: Value, keys: list[Value]) -> Value:
-    """A polynomial of high degree modulo a prime, whose values at consecutive integers look independent."""
-    x = x + keys[0]
-    for key in keys[1:]:
-        x = x.builder.Mod(x * x + key, _PRIME)
-    return x
-
-
-def random_integers(like: Value, step: Value, seed: int, stream: int) -> Value:
-    """Uniform integers below 2^31 - 1 in the shape of `like`: a pure function of seed, stream, step and position."""
-    g = like.builder
-    drawn = np.random.SeedSequence([seed, stream]).generate_state((_ROUNDS + 1) ** 2) >> 3
-    keys = _scramble(step, [g.constant(row, dtypes.INT64) for row in drawn.reshape(_ROUNDS + 1, -1)])
-    keys = g.Mod(keys, 2**29)  # leaves room for 2^31 positions before the first square overflows
-    return _scramble(idioms.positions(like), [keys[index] for index in range(_ROUNDS + 1)])
+from ort_ops.ops.seeded_dropout import SEEDED_DROPOUT, draw_keys, kept
 
 
 def dropout(node: Node, step: Value, seed: int, stream: int) -> list[Value]:
-    """The output and the mask. The gradient reads the same mask, being that of a product."""
-    g, x, given = node.builder, node.input(0), node.optional(1)
-    ratio = g.constant(0.5, dtypes.DOUBLE) if given is None else given.astype(dtypes.DOUBLE)
-    keep = random_integers(x, step, seed, stream) >= (ratio * _PRIME).astype(dtypes.INT64)
-    scale = g.Where(ratio < 1, 1 / (1 - ratio), 0)
-    return [x * (keep.astype(x) * scale.astype(x)), keep]
+    """The output, and the mask if the node has one. They are a pure function of seed, stream, step and position."""
+    g, x, given, keys = node.builder, node.input(0), node.optional(1), draw_keys(seed, stream)
+    if given is None or given.known is not None:
+        ratio = g.constant(0.5 if given is None else given.known, dtypes.DOUBLE).reshape()
+    else:
+        ratio = idioms.scalar(given.astype(dtypes.DOUBLE))
+    y = SEEDED_DROPOUT(x, step, ratio, keys=keys, name=node.name)[0]
+    return [y, kept(x, step, ratio, keys)] if len(node.outputs) > 1 else [y]
 
 
 def batch_norm(node: Node, running_mean: Value, running_var: Value) -> tuple[Value, Value, Value]:

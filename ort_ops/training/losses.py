@@ -16,6 +16,7 @@ from ort_ops.graph import dims, dtypes, idioms
 from ort_ops.graph.operator import ValueCheck
 from ort_ops.graph.value import Value
 from ort_ops.ops import modified_huber_loss, smooth_l1_loss
+from ort_ops.ops.cross_entropy import CROSS_ENTROPY, NO_LABEL, classes_last
 from ort_ops.training import arguments
 from ort_ops.training.objective import Objective, Target, Term
 from ort_ops.training.status import literal
@@ -57,24 +58,11 @@ class _Named(Loss):
     target: str = "target"
     sample_weight: bool | str = False
 
-    @abstractmethod
-    def _elements(self, objective: Objective) -> tuple[Value, Value | None]:
-        """The losses to average, as [rows, ...], and what each adds to the divisor (None for 1)."""
-
-    def _terms(self, objective: Objective) -> list[Term]:
-        losses, shares = self._elements(objective)
+    def _row_weights(self, objective: Objective, losses: Value) -> Value | None:
         if not isinstance(self.sample_weight, bool | str):
             raise InputError("sample_weight must be True or a name. The weights themselves go into the data.")
-        if self.sample_weight:
-            weights = self._row_weights(objective, losses)
-            losses = losses * weights
-            shares = idioms.expand(weights, idioms.shape_of(losses)) if shares is None else shares * weights
-        g = losses.builder
-        count = g.Size(losses).astype(dtypes.DOUBLE) if shares is None else shares.astype(dtypes.DOUBLE).sum()
-        mean = losses.astype(dtypes.DOUBLE).sum() / g.Where(count > 0, count, 1)  # a long float32 sum drifts
-        return [Term(mean, count)]
-
-    def _row_weights(self, objective: Objective, losses: Value) -> Value:
+        if not self.sample_weight:
+            return None
         name = self.sample_weight if isinstance(self.sample_weight, str) else "sample_weight"
         if not losses.shape:
             raise ModelError("Sample weights need an output with rows. Choose another `output`.")
@@ -98,7 +86,24 @@ class _Named(Loss):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MSE(_Named):
+class _Averaged(_Named):
+    @abstractmethod
+    def _elements(self, objective: Objective) -> tuple[Value, Value | None]:
+        """The losses to average, as [rows, ...], and what each adds to the divisor (None for 1)."""
+
+    def _terms(self, objective: Objective) -> list[Term]:
+        losses, shares = self._elements(objective)
+        if (weights := self._row_weights(objective, losses)) is not None:
+            losses = losses * weights
+            shares = idioms.expand(weights, idioms.shape_of(losses)) if shares is None else shares * weights
+        g = losses.builder
+        count = g.Size(losses).astype(dtypes.DOUBLE) if shares is None else shares.astype(dtypes.DOUBLE).sum()
+        mean = losses.astype(dtypes.DOUBLE).sum() / g.Where(count > 0, count, 1)  # a long float32 sum drifts
+        return [Term(mean, count)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MSE(_Averaged):
     """The mean of the squared differences."""
 
     def _elements(self, objective: Objective) -> tuple[Value, Value | None]:
@@ -108,7 +113,7 @@ class MSE(_Named):
 
 
 @dataclass(frozen=True, kw_only=True)
-class L1(_Named):
+class L1(_Averaged):
     """The mean of the absolute differences."""
 
     def _elements(self, objective: Objective) -> tuple[Value, Value | None]:
@@ -117,7 +122,7 @@ class L1(_Named):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SmoothL1(_Named):
+class SmoothL1(_Averaged):
     """SmoothL1Loss, summed over each row and averaged over the rows. PyTorch's `beta` is 1 / sigma²."""
 
     sigma: float = 1.0
@@ -154,7 +159,7 @@ def _weighted(losses: Value, shares: Value | None, counted: Value | None) -> tup
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModifiedHuber(_Named):
+class ModifiedHuber(_Averaged):
     """ModifiedHuberLoss, for labels 0 and 1. `class_weights` holds the weights of those two."""
 
     class_weights: Sequence[float] | None = None
@@ -172,7 +177,7 @@ class ModifiedHuber(_Named):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BinaryCrossEntropy(_Named):
+class BinaryCrossEntropy(_Averaged):
     """On logits, for targets from 0 to 1. `pos_weight` is one number, or one for each entry of the last axis."""
 
     pos_weight: float | Sequence[float] | None = None
@@ -206,9 +211,9 @@ class CrossEntropy(_Named):
     label_smoothing: float = 0.0
     axis: int = -1
 
-    def _elements(self, objective: Objective) -> tuple[Value, Value | None]:
+    def _terms(self, objective: Objective) -> list[Term]:
         output = objective.scores(self.output, logits=True)
-        g, x, shape = output.builder, idioms.widen(output), output.shape or ()
+        g, wide, shape = output.builder, dtypes.wide(output.dtype), output.shape or ()
         smoothing = arguments.number("label_smoothing", self.label_smoothing, most=1)
         if not isinstance(self.axis, int) or not -len(shape) <= self.axis < len(shape):
             raise ModelError(f"The class axis is {self.axis!r}, but {output.name!r} is {dims.show(shape)}.")
@@ -221,21 +226,19 @@ class CrossEntropy(_Named):
         classes = known if isinstance(known, int) else None
         described = Target(self.target, str(output.name), "classes", classes, self.axis, self.ignore_index)
         given = objective.target(described, output, dtypes.INT64)
-        labels, counted = _without_ignored(given, self.ignore_index)
-        count = idioms.size_of(x, axis)
+        labels, count = _without_ignored(given, self.ignore_index)[0], idioms.size_of(output, axis)
         last = "the last class" if classes is None else classes - 1
         self._complain(objective, given, (labels < 0) | (labels >= count), f"labels must be from 0 to {last}.")
 
-        along_classes = (-1, *[1] * (len(shape) - axis - 1))
-        is_label = g.Unsqueeze(labels, [axis]).equal(idioms.arange(count).reshape(*along_classes))
-        surprise, shares = -g.LogSoftmax(x, axis=axis), None
+        class_weights = None
         if self.class_weights is not None:
-            weights = g.operand(_class_weights(self.class_weights, known, "class_weights").reshape(along_classes), x)
-            surprise, shares = surprise * weights, idioms.masked(weights, is_label).sum(axis)
-        losses = idioms.masked(surprise, is_label).sum(axis)
-        if smoothing:
-            losses = losses * (1 - smoothing) + surprise.sum(axis) * smoothing / idioms.scalar(count).astype(x)
-        return _weighted(losses, shares, counted)
+            class_weights = g.constant(_class_weights(self.class_weights, known, "class_weights"), wide)
+        if (row_weights := self._row_weights(objective, given.astype(wide))) is not None:
+            row_weights = idioms.expand(row_weights, idioms.shape_of(given))
+        options = class_weights, row_weights, g.constant(smoothing, dtypes.DOUBLE) if smoothing else None
+        ignored = NO_LABEL if self.ignore_index is None else int(self.ignore_index)
+        mean, total, _ = CROSS_ENTROPY(classes_last(output, axis), given, *options, ignore_index=ignored, name="loss")
+        return [Term(mean, total)]
 
 
 @dataclass(frozen=True)

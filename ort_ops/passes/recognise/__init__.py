@@ -5,6 +5,7 @@ from functools import partial
 
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.value import Node, Value
+from ort_ops.passes.recognise import activations, norms, own_loss
 from ort_ops.passes.recognise.view import View, is_plain
 from ort_ops.passes.splice import splice
 
@@ -16,12 +17,17 @@ RECOGNISERS: list[Recogniser] = [
     # Convolutional networks
 
     # Normalisations and activations
+    norms.norm,
+    norms.residual_norm,
+    activations.smooth_activation,
+    own_loss.cross_entropy,
 
     # Attention
 
     # Matrix products
 
     # What joins the operators above
+    activations.relu_or_softmax,
 
 ]  # fmt: skip
 
