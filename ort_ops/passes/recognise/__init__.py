@@ -5,7 +5,7 @@ from functools import partial
 
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.value import Node, Value
-from ort_ops.passes.recognise import activations, norms, own_loss
+from ort_ops.passes.recognise import activations, attention, norms, own_loss
 from ort_ops.passes.recognise.view import View, is_plain
 from ort_ops.passes.splice import splice
 
@@ -23,6 +23,7 @@ RECOGNISERS: list[Recogniser] = [
     own_loss.cross_entropy,
 
     # Attention
+    attention.attention,
 
     # Matrix products
 

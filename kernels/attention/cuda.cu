@@ -1,0 +1,59 @@
+#include "attention/operator.h"
+#include "attention/plain.cuh"
+#include "attention/tiled.cuh"
+#include "common/registry.h"
+
+namespace ort_ops::attention {
+
+// Calls `run` with the tensor-core kernels for the problem's type, if there are any.
+template <class T, class Run>
+bool with_cores(const Problem<T>& p, const Run& run) {
+  if constexpr (std::is_same_v<T, float>) {
+    return p.tf32 ? run(Tiled<Tf32Core>{}) : run(Tiled<SplitCore>{});
+  } else if constexpr (std::is_same_v<T, double>) {
+    return false;
+  } else {
+    return run(Tiled<HalfCore<T>>{});
+  }
+}
+
+template <class T>
+void attend(Cuda& call, const Forward<T>& p) {
+  if (with_cores(p, [&](auto tiled) { return tiled.forward(call, p); })) return;
+  const plain::Place place(p.batch, p.heads, p.queries(), p.v.size);
+  call.launch(plain::attend_rows<T>, place.blocks(), 32 * plain::kWarps, p, place);
+}
+
+template <class T>
+void attend_backward(Cuda& call, const Backward<T>& p) {
+  if (with_cores(p, [&](auto tiled) { return tiled.backward(call, p); })) return;
+  const plain::Place queries(p.batch, p.heads, p.queries(), p.q.size);
+  const plain::Place keys(p.batch, p.kv_heads(), p.keys(), greater(p.k.size, p.v.size));
+  if (p.d_q.data) call.launch(plain::query_gradient_rows<T>, queries.blocks(), 32 * plain::kWarps, p, queries);
+  if (p.d_k.data || p.d_v.data) call.launch(plain::key_gradient_rows<T>, keys.blocks(), 32 * plain::kWarps, p, keys);
+}
+
+template <class T>
+__global__ void find_row_spans(const MaskRows<T> mask) {
+  const int64_t row = int64_t{blockIdx.x} * plain::kWarps + threadIdx.x / 32;
+  if (row >= mask.rows) return;
+  SpanFinder found;
+#pragma unroll 4
+  for (int64_t key = threadIdx.x % 32; key < mask.keys; key += 32) {
+    found.add(key, widen(mask.bias[row * mask.keys + key]), mask.blanks && mask.blanks[row * mask.keys + key]);
+  }
+  found.begin = plain::across_lanes(found.begin, [](int64_t a, int64_t b) { return lesser(a, b); });
+  found.end = plain::across_lanes(found.end, [](int64_t a, int64_t b) { return greater(a, b); });
+  found.plain = plain::across_lanes(found.plain, [](int64_t a, int64_t b) { return a + b; });
+  found.seen = __any_sync(~0u, found.seen);
+  if (threadIdx.x % 32 == 0) found.write(mask.keys, mask.spans + 3 * row);
+}
+
+template <class T>
+void find_spans(Cuda& call, const MaskRows<T>& mask) {
+  call.launch(find_row_spans<T>, ceil_div(mask.rows, plain::kWarps), 32 * plain::kWarps, mask);
+}
+
+static const Registration<Cuda, FusedAttention, FusedAttentionGrad, AttentionSpans> registration;
+
+}  // namespace ort_ops::attention

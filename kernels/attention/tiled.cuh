@@ -1,0 +1,17 @@
+// Attention on tensor cores, a file for each kind of core.
+#pragma once
+
+#include "attention/cores.cuh"
+#include "attention/problem.h"
+#include "common/cuda/device.cuh"
+
+namespace ort_ops::attention {
+
+// Each does nothing, and returns false, if the problem or the GPU does not suit it.
+template <class Core>
+struct Tiled {
+  static bool forward(Cuda& call, const Forward<typename Core::Element>& p);
+  static bool backward(Cuda& call, const Backward<typename Core::Element>& p);
+};
+
+}  // namespace ort_ops::attention

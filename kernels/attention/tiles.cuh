@@ -1,0 +1,255 @@
+// Tiles of one head in shared memory, and a warp's products with them.
+//
+// A block owns some rows (queries, or keys) and steps through the rows of the other kind. Each warp takes `kStrips`
+// strips of 16 of its own rows, and keeps what it computes for them in registers.
+#pragma once
+
+#include "attention/cores.cuh"
+#include "attention/problem.h"
+
+namespace ort_ops::attention {
+
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+// With `kHeld_`, a warp keeps its own rows' operands in registers too. `kBlocks_` should fit one multiprocessor.
+template <class Core_, int kSize_, int kStrips_, int kWarps_, int kStep_, bool kHeld_, int kBlocks_>
+struct Tiling {
+  using Core = Core_;
+  using T = typename Core::Element;
+  static constexpr int kSize = kSize_, kStrips = kStrips_, kWarps = kWarps_, kStep = kStep_, kBlocks = kBlocks_;
+  static constexpr bool kHeld = kHeld_;
+  static constexpr int kThreads = 32 * kWarps, kWarpRows = 16 * kStrips, kRows = kWarps * kWarpRows;
+  static constexpr int kPerChunk = 16 / sizeof(T), kChunks = kSize / kPerChunk;
+  static constexpr int kPitch = 16 * (kChunks + 1);  // in bytes; the extra chunk avoids bank conflicts
+  static constexpr int kOwnBytes = kRows * kPitch, kStepBytes = kStep * kPitch;
+};
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
+__device__ __forceinline__ int warp_index() { return threadIdx.x / 32; }
+
+// A lane's share of a warp's result: of 2 kStrips rows, a quarter of the columns.
+template <int kStrips, int kColumns>
+struct Fragments {
+  float values[kStrips][kColumns / 8][4] = {};
+
+  // Calls `visit(value, own, slot)`, where `own` numbers the lane's rows and `slot` its columns.
+  template <class Visit>
+  __device__ __forceinline__ void for_each(const Visit& visit) {
+#pragma unroll
+    for (int slot = 0; slot < kColumns / 4; ++slot) {
+#pragma unroll
+      for (int own = 0; own < 2 * kStrips; ++own) visit(at(own, slot), own, slot);
+    }
+  }
+
+  __device__ __forceinline__ float& at(int own, int slot) { return values[own / 2][slot / 2][own % 2 * 2 + slot % 2]; }
+};
+
+// Where a lane's row lies among the warp's, and where its column of scores lies in the step.
+__device__ __forceinline__ int row_of(int own) { return 8 * own + lane_index() / 4; }
+__device__ __forceinline__ int column_of(int slot) { return slot / 2 * 8 + slot % 2 + lane_index() % 4 * 2; }
+
+// These combine the four lanes that share a row.
+__device__ __forceinline__ float row_sum(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
+__device__ __forceinline__ float row_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+template <class L>
+using Scores = Fragments<L::kStrips, L::kStep>;
+template <class L>
+using Sums = Fragments<L::kStrips, L::kSize>;
+
+// One bit for each of a lane's scores. It is found in a rolled loop, which keeps rare work out of the unrolled code.
+template <class L>
+struct Marks {
+  template <class Test>
+  __device__ __forceinline__ Marks(bool any, const Test& test) : bits(0) {
+    if (!any) return;
+#pragma unroll 1
+    for (int i = 0; i < kOwn * L::kStep / 4; ++i) bits |= Bits{test(i % kOwn, i / kOwn)} << i;
+  }
+
+  __device__ __forceinline__ bool operator()(int own, int slot) const { return bits >> (slot * kOwn + own) & 1; }
+
+  static constexpr int kOwn = 2 * L::kStrips;
+  using Bits = std::conditional_t<kOwn * L::kStep / 4 <= 32, uint32_t, uint64_t>;
+  Bits bits;
+};
+
+// The same number. What is computed from it stays in its branch, and holds no registers outside.
+__device__ __forceinline__ int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Starts to copy `kCount` rows of a head to a tile, from `first` on. What the head lacks becomes zeros.
+template <class L, int kCount>
+__device__ __forceinline__ void start_tile(char* tile, const Heads<const typename L::T>& from,
+                                           const typename L::T* head, int first) {
+  constexpr int kAtOnce = L::kThreads / L::kChunks;
+  const int chunk = threadIdx.x % L::kChunks, row = threadIdx.x / L::kChunks, stride = from.stride;
+  const int rows_left = chunk * L::kPerChunk < static_cast<int>(from.size) ? static_cast<int>(from.length) - first : 0;
+  const auto* source = head + int64_t{first + row} * stride + chunk * L::kPerChunk;
+  if (kAtOnce > kCount && row >= kCount) return;
+#pragma unroll
+  for (int below = 0; below < kCount; below += kAtOnce) {
+    start_copy(tile + (row + below) * L::kPitch + 16 * chunk, source + int64_t{below} * stride,
+               row + below < rows_left);
+  }
+}
+
+// The warp's rows of a tile that the block owns.
+template <class L>
+class OwnRows {
+ public:
+  // The tile must have arrived.
+  __device__ __forceinline__ explicit OwnRows(const char* tile)
+      : address_(shared_address(tile) + (warp_index() * L::kWarpRows + lane_index() % 16) * L::kPitch +
+                 lane_index() / 16 * 16) {
+    if constexpr (L::kHeld) {
+#pragma unroll
+      for (int i = 0; i < L::kStrips * kDepth; ++i) held_[i] = load(i / kDepth, i % kDepth);
+    }
+  }
+
+  // The dot product of each row with each row of a step's tile.
+  __device__ __forceinline__ Scores<L> dot(const char* tile) const {
+    const int lane = lane_index();
+    const uint32_t others = shared_address(tile) + (lane / 16 * 8 + lane % 8) * L::kPitch + lane / 8 % 2 * 16;
+    Scores<L> scores;
+#pragma unroll
+    for (int depth = 0; depth < kDepth; ++depth) {
+      Left left[L::kStrips];
+#pragma unroll
+      for (int strip = 0; strip < L::kStrips; ++strip) {
+        left[strip] = L::kHeld ? held_[L::kHeld * (strip * kDepth + depth)] : load(strip, depth);
+      }
+#pragma unroll
+      for (int n = 0; n < L::kStep / 8; n += 2) {
+        const Words<4> both = load_matrices(others + 8 * n * L::kPitch + 32 * depth);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const auto right = Core::prepare(Words<2>{both.words[2 * i], both.words[2 * i + 1]});
+#pragma unroll
+          for (int strip = 0; strip < L::kStrips; ++strip)
+            Core::multiply(scores.values[strip][n + i], left[strip], right);
+        }
+      }
+    }
+    return scores;
+  }
+
+ private:
+  using Core = typename L::Core;
+  using Left = typename Core::template Operand<4>;
+  static constexpr int kDepth = L::kChunks / 2;
+
+  __device__ __forceinline__ Left load(int strip, int depth) const {
+    return Core::prepare(load_matrices(address_ + 16 * strip * L::kPitch + 32 * depth));
+  }
+
+  uint32_t address_;
+  Left held_[L::kHeld ? L::kStrips * kDepth : 1];
+};
+
+template <class L>
+__device__ __forceinline__ void add_weighted_halves(Sums<L>& sums, const Scores<L>& weights, const char* tile) {
+  using Core = typename L::Core;
+  const uint32_t rows = shared_address(tile) + lane_index() % 16 * L::kPitch + lane_index() / 16 * 16;
+#pragma unroll
+  for (int depth = 0; depth < L::kStep / 16; ++depth) {
+    Words<4> left[L::kStrips];
+#pragma unroll
+    for (int i = 0; i < 4 * L::kStrips; ++i) {
+      const float* pair = weights.values[i / 4][2 * depth + i % 4 / 2] + i % 2 * 2;
+      left[i / 4].words[i % 4] = Core::pack(pair[0], pair[1]);
+    }
+#pragma unroll
+    for (int n = 0; n < L::kSize / 8; n += 2) {
+      const Words<4> both = load_matrices<true>(rows + 16 * depth * L::kPitch + 16 * n);
+#pragma unroll
+      for (int i = 0; i < 2 * L::kStrips; ++i) {
+        const Words<2> right{both.words[i % 2 * 2], both.words[i % 2 * 2 + 1]};
+        Core::multiply(sums.values[i / 2][n + i % 2], left[i / 2], right);
+      }
+    }
+  }
+}
+
+// Floats cannot be transposed as they load. Instead the terms of each sum, and the columns within each 32, are taken in
+// the order in which the lanes have them: slot 8 c + 2 j + i of lane 4 g + t is column 32 c + 8 t + 4 i + j.
+template <class L>
+__device__ __forceinline__ void add_weighted_floats(Sums<L>& sums, const Scores<L>& weights, const char* tile) {
+  using Core = typename L::Core;
+  const char* rows = tile + lane_index() % 4 * 2 * L::kPitch + lane_index() / 4 * 16;
+#pragma unroll
+  for (int c = 0; c < L::kSize / 32; ++c) {
+    Fragments<L::kStrips, 32> part;  // the cores round towards zero, which a long sum would show
+#pragma unroll
+    for (int depth = 0; depth < L::kStep / 8; ++depth) {
+      const char* at = rows + 8 * depth * L::kPitch + 128 * c;
+      const auto even = bit_cast<Words<4>>(*reinterpret_cast<const uint4*>(at));
+      const auto odd = bit_cast<Words<4>>(*reinterpret_cast<const uint4*>(at + L::kPitch));
+#pragma unroll
+      for (int strip = 0; strip < L::kStrips; ++strip) {
+        const float* w = weights.values[strip][depth];
+        const auto left = Core::prepare(bit_cast<Words<4>>(float4{w[0], w[2], w[1], w[3]}));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          Core::multiply(Core::kExact ? part.values[strip][j] : sums.values[strip][4 * c + j], left,
+                         Core::prepare(Words<2>{even.words[j], odd.words[j]}));
+        }
+      }
+    }
+    if constexpr (Core::kExact)
+      part.for_each([&](float value, int own, int slot) { sums.at(own, 8 * c + slot) += value; });
+  }
+}
+
+// Adds to each row the sum of the rows of a step's tile, weighted.
+template <class L>
+__device__ __forceinline__ void add_weighted(Sums<L>& sums, const Scores<L>& weights, const char* tile) {
+  if constexpr (sizeof(typename L::T) == 2) {
+    add_weighted_halves<L>(sums, weights, tile);
+  } else {
+    add_weighted_floats<L>(sums, weights, tile);
+  }
+}
+
+// Writes the warp's rows, the first being `first`. They pass through its rows of `tile`, to leave in whole sectors.
+template <class L>
+__device__ __forceinline__ void write_rows(Sums<L>& sums, char* tile, const Heads<typename L::T>& to,
+                                           typename L::T* head, int first) {
+  const int lane = lane_index(), stride = to.stride;
+  tile += warp_index() * L::kWarpRows * L::kPitch;
+  __syncwarp();
+  sums.for_each([&](float value, int own, int slot) {
+    char* row = tile + row_of(own) * L::kPitch;
+    if constexpr (sizeof(typename L::T) == 2) {
+      if (slot % 2) return;
+      *reinterpret_cast<uint32_t*>(row + 2 * column_of(slot)) = L::Core::pack(value, sums.at(own, slot | 1));
+    } else if (slot % 8 < 2) {
+      *reinterpret_cast<float4*>(row + 128 * (slot / 8) + 32 * (lane % 4) + 16 * (slot % 2)) = {
+          value, sums.at(own, slot | 2), sums.at(own, slot | 4), sums.at(own, slot | 6)};
+    }
+  });
+  __syncwarp();
+  const int chunk = lane % L::kChunks;
+  const int rows_left = chunk * L::kPerChunk < static_cast<int>(to.size) ? static_cast<int>(to.length) - first : 0;
+#pragma unroll
+  for (int below = 0; below < L::kWarpRows; below += 32 / L::kChunks) {
+    const int row = below + lane / L::kChunks;
+    if (row >= rows_left) continue;
+    *reinterpret_cast<uint4*>(head + int64_t{first + row} * stride + chunk * L::kPerChunk) =
+        *reinterpret_cast<const uint4*>(tile + row * L::kPitch + 16 * chunk);
+  }
+}
+
+}  // namespace ort_ops::attention
