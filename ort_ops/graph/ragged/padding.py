@@ -70,7 +70,7 @@ def unpad(padded: Value, mask: Value) -> tuple[Value, list[Value]]:
     _check_shapes(padded, mask)
     if mask.dtype in dtypes.FLOATS:  # it may well be an additive mask, where 0 marks the rows
         raise InputError(f"The mask is {dtypes.show(mask.dtype)}, but needs bool or integers. Compare it: mask > 0.")
-    rank = idioms.static_rank(mask)
+    g, rank = mask.builder, idioms.static_rank(mask)
     leading = idioms.shape_of(padded, 0, rank)
     present = idioms.require(
         mask.astype(dtypes.BOOL),
@@ -80,7 +80,8 @@ def unpad(padded: Value, mask: Value) -> tuple[Value, list[Value]]:
     values = padded.reshape(idioms.product(leading), idioms.shape_of(padded, rank))[_where_true(present)]
     found = list[Value]()
     for axis in reversed(range(1, rank)):
-        counts = present.astype(dtypes.INT64).sum(axis)
+        zeros = idioms.repeated(0, g.vector(idioms.shape_of(present, 0, axis), 1))  # CUDA cannot sum an empty axis
+        counts = g.Concat(present.astype(dtypes.INT64), zeros, axis=axis).sum(axis)
         present = counts > 0
         found.insert(0, offsets.from_lengths(counts.reshape(-1)[_where_true(present)] if axis > 1 else counts))
     return values, found
