@@ -2,8 +2,7 @@
 
 import gc
 import json
-import os
-from pathlib import Path
+import sys
 
 import numpy as np
 import onnx
@@ -17,6 +16,7 @@ from ort_ops import Ragged, ops
 from ort_ops.cli import main
 from ort_ops.training.data import parquet, spool
 from tests.ragged.test_data import refused
+from tests.serving.test_load import resident_bytes
 from tests.training.helpers import assert_same_bits, load, normal, plain_session, trainer
 
 TABLE, HEAD = normal(9, 4), normal(4, 3, seed=1)
@@ -241,12 +241,7 @@ def test_the_command_line_checks_and_trains_a_ragged_model(tmp_path, capsys):
     assert 'Classes, numbered from 0: ["a", "b", "c"]' in capsys.readouterr().out
 
 
-def memory_in_use():
-    gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_ever_changing_row_counts_cause_no_rebuild_and_no_growth(device_backend, monkeypatch):
     one, random = trainer(tagger(256), device_backend, loss="cross_entropy", lr=1e-4), np.random.RandomState(0)
     opened, open_session = [], ort.InferenceSession.__init__
@@ -260,7 +255,8 @@ def test_ever_changing_row_counts_cause_no_rebuild_and_no_growth(device_backend,
             bounds = [0, *np.sort(random.randint(rows, size=rows % 31)), rows]
             words = Ragged(random.randint(9, size=rows), bounds)
             float(one.step((words, words.values % 3)))
-        return memory_in_use()
+        gc.collect()
+        return resident_bytes()
 
     monkeypatch.setattr(ort.InferenceSession, "__init__", counted)
     counts = random.permutation(np.arange(100, 600))
