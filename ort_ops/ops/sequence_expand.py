@@ -20,7 +20,7 @@ _OFFSETS = Port("Offsets", types=("int64",))
 
 
 def sequence_expand(
-    x: Value, offsets: Value, y: Value | None = None, *, level: int = -1, name: str | None = None
+    x: Value, offsets: Value | None = None, y: Value | None = None, *, level: int = -1, name: str | None = None
 ) -> Any:
     """Row i of `x`, `offsets[i + 1] - offsets[i]` times.
 

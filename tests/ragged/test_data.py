@@ -55,6 +55,7 @@ def test_every_form_holds_the_same_lists(case, part):
         Ragged.from_dict(ragged.to_dict("x"), "x"),
         Ragged.from_arrow(ragged.to_arrow()),
         Ragged.from_arrow(pa.chunked_array([column[:1], column[1:1], column[1:]])),
+        Ragged.from_lists(list(ragged), levels),
         pickle.loads(pickle.dumps(ragged)),
     ):
         assert twin.to_lists() == lists
@@ -122,6 +123,9 @@ MISTAKES = {
     "The row [1][1] holds None": lambda: Ragged.from_lists([[1], [2, None]]),
     "The row [1][0] differs in shape": lambda: Ragged.from_lists([np.ones((1, 2)), np.ones((1, 3))]),
     "Split text": lambda: Ragged.from_lists(["word"]),
+    "hold 1.5, which int64 cannot hold": lambda: Ragged.from_lists([[1.5]], dtype="int64"),
+    "takes one index": lambda: Ragged(ROWS, [0, 3])[0, 1],
+    "a mask with an entry for each of the 1": lambda: Ragged(ROWS, [0, 3])[[True, False]],
     "levels is 0": lambda: Ragged.from_lists([[1]], 0),
     "a null in entry 1": lambda: Ragged.from_arrow(pa.array([[1], None])),
     "a null in entry 2": lambda: Ragged.from_arrow(pa.chunked_array([[[[1]]], [[], [[2], [3, None]]]])),

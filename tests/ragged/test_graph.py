@@ -85,6 +85,7 @@ def test_the_sequence_operators_carry_levels(backend):
     sentences = ops.sequence_pool(x)
     documents = ops.sequence_pool(sentences)
     assert sentences.offsets == x.offsets[:1] and type(documents) is Value
+    assert ops.sequence_expand(sentences, y=x).offsets == x.offsets
     model = g.model(
         documents=documents,
         to_rows=ops.sequence_expand(sentences, x),

@@ -11,7 +11,7 @@ from ort_ops.graph.ragged import levels
 
 
 def _is_sequence(entry: Any) -> bool:
-    return isinstance(entry, list | tuple | range) or getattr(entry, "ndim", 0) > 0
+    return isinstance(entry, list | tuple | range) or getattr(entry, "ndim", 0) > 0 or hasattr(entry, "to_lists")
 
 
 def _holds_rows(entry: Any) -> bool:

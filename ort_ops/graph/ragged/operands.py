@@ -28,6 +28,8 @@ def sequences(function: str, x: Any, bounds: Any) -> tuple[Any, Any, Levels]:
 
 def reference(bounds: Any, y: Any, level: int) -> tuple[Any, Any, Levels]:
     """SequenceExpand's Offsets and Y, and the levels of its result."""
+    if bounds is None and isinstance(y, Ragged):
+        bounds, y = y, None
     if isinstance(bounds, Ragged):
         if y is not None:
             raise InputError("sequence_expand takes no `y` with a Ragged, which has its own rows. Leave it out.")

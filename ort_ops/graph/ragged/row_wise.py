@@ -93,7 +93,8 @@ def _pad(node: Node) -> bool:
 
 
 def _elementwise_mul(node: Node) -> list[int]:
-    return [0, 1] if node.attribute("axis") == 0 else _of_full_rank(node)
+    axis = node.attribute("axis")
+    return [0, 1] if axis == 0 else _of_full_rank(node)[: None if axis == -1 else 1]
 
 
 _STANDARD: dict[str, Rule] = {

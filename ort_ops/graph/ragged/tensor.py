@@ -68,7 +68,7 @@ class Ragged:
     def from_lists(nested: Any, levels: int | None = None, dtype: Any = None) -> Ragged:
         """From a list of sequences. Without `levels`, each further list is a level, and an array holds rows."""
         values, found = lists.flatten(nested, None if levels is None else level_count(levels, 1))
-        return Ragged(values if dtype is None else values.astype(dtypes.parse(dtype).numpy()), found)
+        return Ragged(values if dtype is None else _converted(values, dtypes.parse(dtype).numpy()), found)
 
     @staticmethod
     def from_arrow(array: Any, levels: int | None = None) -> Ragged:
@@ -138,18 +138,25 @@ class RaggedArray(Ragged):
         return len(self.offsets[0]) - 1
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, tuple):
-            raise InputError("A Ragged takes one index, which selects sequences. Index its `.values` for the rows.")
-        if isinstance(key, int | np.integer):
-            (_, *inner), rows = leveling.select(self.offsets, np.array([range(len(self))[int(key)]]))
-            return with_levels(self.values[rows], inner)
-        kept, rows = leveling.select(self.offsets, self._numbers(key))
-        return Ragged(self.values[rows], kept)
+        chosen = self._numbers(key)
+        kept, rows = leveling.select(self.offsets, chosen.reshape(-1))
+        return with_levels(self.values[rows], kept if chosen.ndim else kept[1:])
 
     def _numbers(self, key: Any) -> np.ndarray:
+        count = len(self)
         if isinstance(key, slice):
-            return np.arange(*key.indices(len(self)))
-        return np.arange(len(self))[key]
+            return np.arange(*key.indices(count))
+        chosen = np.asarray(None if isinstance(key, tuple) else key)
+        if chosen.dtype == bool and chosen.shape == (count,):
+            return np.flatnonzero(chosen)
+        if chosen.ndim > 1 or (chosen.size and chosen.dtype.kind not in "iu"):
+            raise InputError(
+                "A Ragged takes one index, which selects sequences: an integer, a slice, a list, or a mask with an "
+                f"entry for each of the {count}. Index its `.values` for the rows."
+            )
+        for number in chosen[(chosen < -count) | (chosen >= count)][:1]:
+            raise IndexError(f"The index is {number}, but there are only {count} sequences.")
+        return chosen.astype(np.int64) % max(count, 1)
 
 
 class RaggedValue(Ragged, Value):
@@ -215,6 +222,16 @@ def _listed(given: Any) -> list[Any]:
 
 def _labels(found: Sequence[Any]) -> list[str]:
     return ["Ragged"] if len(found) == 1 else [f"Ragged, level {level}" for level in range(len(found))]
+
+
+def _converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if values.dtype.kind in "US":
+        raise InputError(f"The sequences hold text, which is not {dtype.name}. Convert it to numbers.")
+    with np.errstate(invalid="ignore"):
+        result = values.astype(dtype)
+    if dtype.kind in "iub" and (lost := result != values).any():
+        raise InputError(f"The sequences hold {values[lost][0]}, which {dtype.name} cannot hold.")
+    return result
 
 
 def _rows(values: Any) -> np.ndarray:
