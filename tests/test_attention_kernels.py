@@ -9,7 +9,8 @@ import ort_ops
 from ort_ops.graph import dtypes
 from ort_ops.ops.attention import FUSED_ATTENTION, FUSED_ATTENTION_GRAD
 from ort_ops.ops.attention_spans import ATTENTION_SPANS
-from tests.support import TOLERANCE, assert_close, open_session, run
+from ort_ops.ops.seeded_dropout import draw_keys
+from tests.support import TOLERANCE, assert_close, is_float, open_session, run
 
 PRECISIONS = {**TOLERANCE, "tf32": 4e-3}
 LOWEST, SCALE = float(np.finfo(np.float32).min), 0.25
@@ -36,8 +37,9 @@ def masks(queries, keys, random):
     }
 
 
-def attributes(precision, kv_heads, guarded=1):
-    return {"heads": HEADS, "kv_heads": kv_heads, "scale": SCALE, "guarded": guarded, "tf32": int(precision == "tf32")}
+def attributes(precision, kv_heads=HEADS, guarded=1, dropout=0.0):
+    chosen = {"heads": HEADS, "kv_heads": kv_heads, "scale": SCALE, "guarded": guarded, "dropout": dropout}
+    return {**chosen, "tf32": int(precision == "tf32"), "keys": draw_keys(1, 2)}
 
 
 def float_type(precision):
@@ -45,30 +47,30 @@ def float_type(precision):
 
 
 @cache
-def both_passes(backend, precision, names, kv_heads, guarded):
-    g, dtype, settings = ort_ops.Builder(), float_type(precision), attributes(precision, kv_heads, guarded)
-    kinds = {"Bias": (dtypes.wide(dtype), 4), "Blanks": ("uint8", 4)}
+def both_passes(backend, precision, names, **options):
+    g, dtype, settings = ort_ops.Builder(), float_type(precision), attributes(precision, **options)
+    kinds = {"Bias": (dtypes.wide(dtype), 4), "Blanks": ("uint8", 4), "Step": ("int64", 0)}
     given = {name: g.input(name, kind, [None] * rank) for name in names for kind, rank in [kinds.get(name, (dtype, 3))]}
     inputs = [given.get(port.name) for port in FUSED_ATTENTION.inputs[:5]]
-    inputs.append(ATTENTION_SPANS(*inputs[3:])[0] if "Bias" in given else None)
+    inputs += [ATTENTION_SPANS(*inputs[3:])[0] if "Bias" in given else None, given.get("Step")]
     out, stats = FUSED_ATTENTION(*inputs, **settings)
     d_q, d_k, d_v = FUSED_ATTENTION_GRAD(given["dOut"], out, stats, *inputs, **settings)
     return open_session(g.model(Out=out, dQ=d_q, dK=d_k, dV=d_v), backend)
 
 
-def compare(backend, precision, arrays, label, kv_heads=HEADS, guarded=1):
+def compare(backend, precision, arrays, label, **options):
     dtype = float_type(precision)
-    types = {"Bias": dtypes.wide(dtype).numpy(), "Blanks": np.uint8}
+    types = {"Bias": dtypes.wide(dtype).numpy(), "Blanks": np.uint8, "Step": np.int64}
     feeds = {name: array.astype(types.get(name, dtype.numpy())) for name, array in arrays.items()}
-    exact = {name: array.astype(np.float64) for name, array in feeds.items()}
+    exact = {name: array.astype(np.float64) if is_float(array) else array for name, array in feeds.items()}
     inputs, settings = (
         [exact.get(port.name) for port in FUSED_ATTENTION.inputs],
-        attributes(precision, kv_heads, guarded),
+        attributes(precision, **options),
     )
     with np.errstate(all="ignore"):
         out, stats = FUSED_ATTENTION.reference(*inputs, **settings)
         expected = [out, *FUSED_ATTENTION_GRAD.reference(exact["dOut"], out, stats, *inputs, **settings)]
-    session = both_passes(backend, precision, tuple(feeds), kv_heads, guarded)
+    session = both_passes(backend, precision, tuple(feeds), **options)
     found = run(session, feeds)
     for (name, actual), wanted in zip(found.items(), expected, strict=True):
         if np.abs(wanted).max(initial=0) < 1e-9:  # a single key's gradient: the difference of two equal numbers
@@ -115,6 +117,14 @@ def test_packed_and_grouped_heads_with_blanks(device_backend, precision):
         found = masks(length, length, random)
         for bias in (found["window"], found["lowest-rows"], np.maximum(found["holes"], -1)):
             compare(device_backend, precision, {**packed, "Bias": bias, "Blanks": bias < 0}, length, kv_heads=2)
+
+
+def test_dropout(device_backend, precision):
+    random = np.random.default_rng(6)
+    for sizes in sizes_for(device_backend, precision)[-6:]:
+        arrays, found = {**operands(random, *sizes, kv_heads=2), "Step": np.array(7)}, masks(*sizes[:2], random)
+        for name in ("causal", "smooth"):
+            compare(device_backend, precision, {**arrays, "Bias": found[name]}, (name, sizes), kv_heads=2, dropout=0.25)
 
 
 def test_empty_tensors(device_backend, precision):

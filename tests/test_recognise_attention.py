@@ -9,6 +9,7 @@ import ort_ops
 from ort_ops.graph import files
 from ort_ops.graph.export import live_nodes
 from ort_ops.graph.idioms import arange, shape_of, size_of
+from ort_ops.ops.seeded_dropout import SEEDED_DROPOUT, draw_keys
 from ort_ops.passes.normalise import normalise
 from ort_ops.passes.recognise import recognise
 from tests.support import assert_close, run
@@ -118,6 +119,11 @@ def weights_read_twice(p):
     return p.mixed(weights) + weights.sum()
 
 
+def dropped(p, ratio):
+    step, ratio = p.g.constant(3), p.g.constant(ratio, "float64")
+    return p.mixed(SEEDED_DROPOUT(p.guarded(p.scores() + p.bias(-np.inf)), step, ratio, keys=draw_keys(0, 0))[0])
+
+
 def standard(p, **attributes):
     inputs = [p.tokens(), p.tokens(2 * SIZE), p.tokens(2 * SIZE)]
     return p.g.Attention(*inputs, q_num_heads=HEADS, kv_num_heads=2, **attributes)
@@ -141,6 +147,8 @@ PATTERNS = {
     "keys-not-transposed": (lambda p: p.g.Softmax(p.heads() @ p.heads()) @ p.heads(), FUSED),
     "rank-3": (rank_3, CLEAN),
     "two-layers": (two_layers, {"FusedAttention": 2, "AttentionSpans": 1}),
+    "dropout": (lambda p: dropped(p, np.float32(0.1)), {**CLEAN, "SeededDropout": 0}),
+    "dropout-of-a-float64-ratio": (lambda p: dropped(p, 0.1), LEFT),
     "standard-causal": (lambda p: standard(p, is_causal=1), CLEAN),
     "standard-in-heads": (lambda p: p.g.Attention(p.heads(), p.heads(), p.heads(), p.visible(), scale=0.3), FUSED),
     "standard-capped": (lambda p: standard(p, softcap=1.0), LEFT),
@@ -193,7 +201,7 @@ def test_patterns_keep_their_values_and_gradients(name, device_backend):
     check(*PATTERNS[name], device_backend)
 
 
-@pytest.mark.parametrize("name", ["dynamo-with-infinity", "filled-then-added", "grouped"])
+@pytest.mark.parametrize("name", ["dynamo-with-infinity", "dropout", "grouped"])
 def test_the_decomposition_keeps_them_too(name):
     check(*PATTERNS[name], "standard")
 

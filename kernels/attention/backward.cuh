@@ -86,6 +86,7 @@ __global__ void __launch_bounds__(L::kThreads, L::kBlocks)
   Sums<L> sums;
   block.walk([&](int key, const char* keys, const char* values) {
     Scores<L> scores = queries.dot(keys), d_weights = d_outs.dot(values);
+    block.drop(d_weights, key);
     if (block.biased) {
       const Marks<L> blank = block.blanks(key);
       block.add_bias(scores, key, blank);
@@ -156,15 +157,18 @@ __device__ __forceinline__ void add_query_step(const Backward<typename L::T>& p,
   }
   if (!__any_sync(kAllLanes, sees_any)) return;
 
+  Marks<L> kept;
+  if (p.dropout.step) kept.draw(p.dropout, p.draw(batch, head, query, opaque(key)), 1, key_count);
   Scores<L> scores = keys.dot(step.q), d_weights = values.dot(step.d_out);
+  if (p.dropout.step) kept.drop(p.dropout, d_weights);
   if (__any_sync(kAllLanes, biased)) {
     const int last = static_cast<int>(p.queries()) - 1 - query, stride = p.mask.query_step * key_count;
     const int64_t corner = p.mask.row(batch, head, query) * key_count;
     const auto place = [&, key = opaque(key)](int own, int slot) {
       return min(column_of(slot), last) * stride + min(key + row_of(own), key_count - 1);
     };
-    const Marks<L> blank(p.mask.blanks,
-                         [&](int own, int slot) { return p.mask.blanks[corner + place(own, slot)] != 0; });
+    Marks<L> blank;
+    if (p.mask.blanks) blank.mark([&](int own, int slot) { return p.mask.blanks[corner + place(own, slot)] != 0; });
     if (blank.bits) {
       scores.for_each([&](float& score, int own, int slot) {
         score = blank(own, slot) ? 0 : score;
@@ -190,6 +194,7 @@ __device__ __forceinline__ void add_query_step(const Backward<typename L::T>& p,
     score = power_of_two(score);
     d_weights.at(own, slot) = score * (d_weights.at(own, slot) - step.numbers[column_of(slot)].delta);
   });
+  if (p.dropout.step) kept.drop(p.dropout, scores);
   add_weighted<L>(d_values, scores, step.d_out);
   add_weighted<L>(d_keys, d_weights, step.q);
 }

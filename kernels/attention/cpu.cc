@@ -85,6 +85,18 @@ class Tile {
     for (int64_t i = 0; i < keys; ++i) values[i] = blanks[i * p_.mask.key_step] ? 0 : values[i];
   }
 
+  // Multiplies a row of each of these by dropout's factors.
+  template <class... Rows>
+  void drop(int row, Rows*... values) const {
+    if (!p_.dropout.step) return;
+    const DropoutMask<A> mask = p_.dropout.mask();
+    const uint32_t first = p_.draw(batch_, head_, query_ + row, key), count = keys;
+    for (uint32_t i = 0; i < count; ++i) {
+      const A factor = mask.factor(first, i);
+      ((values[i] *= factor), ...);
+    }
+  }
+
   template <class T>
   T* of_queries(const Heads<T>& tensor, int row = 0) const {
     return tensor.at(batch_, head_, query_ + row);
@@ -136,6 +148,7 @@ void attend_tile(const Forward<A>& p, int64_t batch, int64_t head, int64_t query
         total[row] *= fade, scale_out(row, fade);
       }
       total[row] += add_up<A>(tile.keys, score);
+      tile.drop(row, scores);
     }
     A* out = tile.of_queries(p.out);
     cpu::gemm<A>({tile.rows, p.v.size, tile.keys}, {tile.scores[0], kTileKeys}, {tile.of_keys(p.v), p.v.stride},
@@ -169,10 +182,10 @@ void differentiate_tile(const Backward<A>& p, int64_t batch, int64_t head, int64
       const A *d_row = tile.of_queries(p.d_out, row), *out = tile.of_queries(p.out, row), scale = p.scale;
       const A delta = add_up<A>(p.out.size, [&](int64_t i) { return d_row[i] * out[i]; });
       A *weights = tile.scores[row], *d = d_scores[row];
-      for (int64_t i = 0; i < tile.keys; ++i) {
-        weights[i] = exp_nonpositive(weights[i] - peak) * share;
-        d[i] = weights[i] * (d[i] - delta) * scale;
-      }
+      A undropped[kTileKeys];
+      for (int64_t i = 0; i < tile.keys; ++i) weights[i] = undropped[i] = exp_nonpositive(weights[i] - peak) * share;
+      tile.drop(row, weights, d);
+      for (int64_t i = 0; i < tile.keys; ++i) d[i] = undropped[i] * (d[i] - delta) * scale;
       tile.clear_blanks(row, d);
     }
     add_to_keys(p.d_v, tile.scores[0], d_out);

@@ -46,6 +46,7 @@ __global__ void __launch_bounds__(L::kThreads, L::kBlocks)
       score = power_of_two(fmaf(score, scale * kLog2E, block.biased ? 0 : peak[own] * -kLog2E));
       total[own] += score;
     });
+    block.drop(scores, key);
     sums.for_each([&](float& sum, int own, int) { sum *= fade[own]; });
     add_weighted<L>(sums, scores, values);
   });

@@ -2,6 +2,8 @@
 
 #include <cinttypes>
 
+#include "seeded_dropout/operator.h"
+
 namespace ort_ops::attention {
 namespace {
 
@@ -30,8 +32,11 @@ Settings::Settings(const Attributes& attributes)
     : heads(attributes.integer("heads", 1)),
       kv_heads(attributes.integer("kv_heads", 0)),
       scale(attributes.real("scale", 1)),
+      dropout(attributes.real("dropout", 0)),
       guarded(attributes.integer("guarded", 0)),
-      tf32(attributes.integer("tf32", 0)) {
+      tf32(attributes.integer("tf32", 0)),
+      seed(dropout_seed(attributes)) {
+  if (!(dropout >= 0 && dropout < 1)) fail("dropout is %g, but must be at least 0 and below 1.", dropout);
   if (kv_heads == 0) kv_heads = heads;
   if (heads < 1 || heads > INT32_MAX || kv_heads < 1 || heads % kv_heads) {
     fail("heads is %" PRId64 ", but must be a positive multiple of kv_heads, %" PRId64 ".", heads, kv_heads);
@@ -44,7 +49,8 @@ std::vector<Parameter> Operands::after(std::vector<Parameter> leading) {
                               {"V", kOptional},
                               {"Bias", kOptional | kWide},
                               {"Blanks", kOptional | kUInt8},
-                              {"Spans", kOptional | kInt64}};
+                              {"Spans", kOptional | kInt64},
+                              {"Step", kOptional | kInt64}};
   for (const Parameter& parameter : shared) leading.push_back(parameter);
   return leading;
 }
@@ -56,7 +62,10 @@ Operands::Operands(const Call& call, size_t first, const Settings& settings)
       bias(call.input(first + 3)),
       blanks(call.input(first + 4)),
       spans(call.input(first + 5)),
+      step(call.input(first + 6)),
       settings_(settings) {
+  if (settings.dropout > 0 && !step) fail("dropout needs Step.");
+  step.require_rank(0);
   if (!k != !v) fail("K and V come together. Give both, or pack both into Q.");
   for (const Tensor* tensor : {&q, &k, &v}) require_axes(*tensor, 3, "[batch, sequence, heads x size]");
   size_ = value_size_ = head_size(q, settings.heads + (k ? 0 : 2 * settings.kv_heads));

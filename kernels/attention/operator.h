@@ -11,8 +11,9 @@ struct Settings {
   explicit Settings(const Attributes& attributes);
 
   int64_t heads, kv_heads;
-  float scale;
+  float scale, dropout;
   bool guarded, tf32;
+  DropoutSeed seed;
 };
 
 // The inputs that the operator and its gradient share, checked.
@@ -48,22 +49,19 @@ class Operands {
     problem.batch = q.shape[0], problem.heads = settings_.heads, problem.group = settings_.heads / settings_.kv_heads;
     problem.scale = settings_.scale, problem.guarded = settings_.guarded, problem.tf32 = settings_.tf32;
     locate(q.data<T>(), k.data<T>(), v.data<T>(), problem.q, problem.k, problem.v);
+    if (const float ratio = settings_.dropout; ratio > 0) {
+      problem.dropout = {step.data<int64_t>(), settings_.seed, DropoutMask<Wide<T>>::at_step({}, 0, ratio)};
+    }
     if (!bias) return;
     const Shape& shape = bias.shape;
-    const auto step = [&](int axis, int64_t rows) { return shape[axis] == 1 ? 0 : rows; };
+    const auto stride = [&](int axis, int64_t rows) { return shape[axis] == 1 ? 0 : rows; };
     // The spans of a bias that is the same for all keys say nothing about them.
     const int64_t* usable = shape[3] == problem.keys() ? spans.data<int64_t>() : nullptr;
-    problem.mask = {bias.data<Wide<T>>(),
-                    blanks.data<uint8_t>(),
-                    usable,
-                    step(0, shape[1] * shape[2]),
-                    step(1, shape[2]),
-                    step(2, 1),
-                    shape[3],
-                    step(3, 1)};
+    problem.mask = {bias.data<Wide<T>>(), blanks.data<uint8_t>(), usable,   stride(0, shape[1] * shape[2]),
+                    stride(1, shape[2]),  stride(2, 1),           shape[3], stride(3, 1)};
   }
 
-  const Tensor q, k, v, bias, blanks, spans;
+  const Tensor q, k, v, bias, blanks, spans, step;
 
  private:
   const Settings& settings_;

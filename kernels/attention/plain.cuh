@@ -76,6 +76,11 @@ __device__ Wide<T> score(const Problem<T>& p, int64_t batch, int64_t head, int64
 }
 
 template <class T>
+__device__ Wide<T> dropout_factor(const Problem<T>& p, int64_t batch, int64_t head, int64_t query, int64_t key) {
+  return p.dropout.step ? p.dropout.mask().factor(p.draw(batch, head, query, key), 0) : 1;
+}
+
+template <class T>
 __global__ void attend_rows(const Forward<T> p, Place at) {
   using A = Wide<T>;
   if (!at.find()) return;
@@ -89,7 +94,8 @@ __global__ void attend_rows(const Forward<T> p, Place at) {
     const A fade = exp(before - peak_of(largest)), power = exp(own - peak_of(largest));
     total = total * fade + across_lanes(power, [](A a, A b) { return a + b; });
     for (A& sum : out.sums) sum *= fade;
-    out.add(p.v, p.v.at(at.batch, at.head / p.group, first), span.end - first, at.column, power);
+    out.add(p.v, p.v.at(at.batch, at.head / p.group, first), span.end - first, at.column,
+            power * dropout_factor(p, at.batch, at.head, at.row, key));
   }
   if (p.gives_zeros(total)) out = {};
   out.write(p.out, at, p.gives_zeros(total) ? 0 : 1 / total);
@@ -109,9 +115,11 @@ __device__ Pair<Wide<T>> differentiate(const Backward<T>& p, int64_t batch, int6
   if (key < span.begin || key >= span.end) return {};
   const Wide<T>* stats = p.stats + 2 * p.row(batch, head, query);
   const Wide<T> weight = exp(score(p, batch, head, query, key) - stats[0]) / p.divisor(stats[1]);
-  if (p.mask.is_blank(p.mask.index(row, key))) return {weight, 0};
+  const Wide<T> factor = dropout_factor(p, batch, head, query, key);
+  if (p.mask.is_blank(p.mask.index(row, key))) return {weight * factor, 0};
   const T *d_out = p.d_out.at(batch, head, query), *out = p.out.at(batch, head, query);
-  return {weight, weight * (dot(d_out, p.v.at(batch, head / p.group, key), p.v.size) - dot(d_out, out, p.v.size))};
+  const Wide<T> d_weight = factor * dot(d_out, p.v.at(batch, head / p.group, key), p.v.size);
+  return {weight * factor, weight * (d_weight - dot(d_out, out, p.v.size))};
 }
 
 template <class T>

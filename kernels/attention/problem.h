@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "common/integers.h"
+#include "seeded_dropout/math.h"
 
 namespace ort_ops::attention {
 
@@ -49,9 +50,19 @@ struct Mask {
 };
 
 template <class A>
+struct Dropout {
+  const int64_t* step;  // null for no dropout
+  DropoutSeed seed;
+  DropoutMask<A> any_step;
+
+  ORT_OPS_HOST_DEVICE DropoutMask<A> mask() const { return {seed.at_step(*step), any_step.threshold, any_step.scale}; }
+};
+
+template <class A>
 struct Setup {
   int64_t batch, heads, group;  // `group` query heads share a head of K and V
   Mask<A> mask;
+  Dropout<A> dropout;
   A scale;
   bool guarded, tf32;
 };
@@ -68,6 +79,10 @@ struct Problem : Setup<Wide<T>> {
   // Numbers the rows of scores.
   ORT_OPS_HOST_DEVICE int64_t row(int64_t b, int64_t head, int64_t query) const {
     return (b * this->heads + head) * queries() + query;
+  }
+  // Where a score lies in dropout's stream.
+  ORT_OPS_HOST_DEVICE uint32_t draw(int64_t b, int64_t head, int64_t query, int64_t key) const {
+    return residue(row(b, head, query) * keys() + key);
   }
   // Whether a row with this sum of powers gives zeros, and not what the division makes of it.
   ORT_OPS_HOST_DEVICE bool gives_zeros(A total) const { return (this->guarded || keys() == 0) && !(total > 0); }

@@ -74,9 +74,19 @@ class QueryBlock {
   }
 
   __device__ __forceinline__ Marks<L> blanks(int key) const {
-    return {p_.mask.blanks != nullptr, [&](int own, int slot) {
-              return key + column_of(slot) < p_.keys() && p_.mask.blanks[mask_index(own, key + column_of(slot))];
-            }};
+    Marks<L> blank;
+    if (!p_.mask.blanks) return blank;
+    blank.mark([&](int own, int slot) {
+      return key + column_of(slot) < p_.keys() && p_.mask.blanks[mask_index(own, key + column_of(slot))];
+    });
+    return blank;
+  }
+
+  __device__ __forceinline__ void drop(Scores<L>& scores, int key) const {
+    if (!p_.dropout.step) return;
+    Marks<L> kept;
+    kept.draw(p_.dropout, p_.draw(batch, head, opaque(warp_first), key), p_.keys(), 1);
+    kept.drop(p_.dropout, scores);
   }
 
   // Turns dot products into biased scores.

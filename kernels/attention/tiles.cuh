@@ -70,17 +70,31 @@ using Sums = Fragments<L::kStrips, L::kSize>;
 template <class L>
 struct Marks {
   template <class Test>
-  __device__ __forceinline__ Marks(bool any, const Test& test) : bits(0) {
-    if (!any) return;
+  __device__ __forceinline__ void mark(const Test& test) {
 #pragma unroll 1
-    for (int i = 0; i < kOwn * L::kStep / 4; ++i) bits |= Bits{test(i % kOwn, i / kOwn)} << i;
+    for (int slot = 0; slot < L::kStep / 4; ++slot) {
+#pragma unroll
+      for (int own = 0; own < kOwn; ++own) bits |= Bits{test(own, slot)} << (slot * kOwn + own);
+    }
+  }
+
+  // Marks what dropout keeps. `corner` is the warp's first score's place in the stream.
+  __device__ __forceinline__ void draw(const Dropout<float>& dropout, uint32_t corner, int row_step, int column_step) {
+    const DropoutMask<float> mask = dropout.mask();
+    mark([&](int own, int slot) {
+      return mask.scrambler(corner + row_of(own) * row_step + column_of(slot) * column_step) >= mask.threshold;
+    });
+  }
+
+  __device__ __forceinline__ void drop(const Dropout<float>& dropout, Scores<L>& scores) const {
+    scores.for_each([&](float& x, int own, int slot) { x = (*this)(own, slot) ? x * dropout.any_step.scale : 0; });
   }
 
   __device__ __forceinline__ bool operator()(int own, int slot) const { return bits >> (slot * kOwn + own) & 1; }
 
   static constexpr int kOwn = 2 * L::kStrips;
   using Bits = std::conditional_t<kOwn * L::kStep / 4 <= 32, uint32_t, uint64_t>;
-  Bits bits;
+  Bits bits = 0;
 };
 
 // The same number. What is computed from it stays in its branch, and holds no registers outside.

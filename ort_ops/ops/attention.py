@@ -10,6 +10,7 @@ from ort_ops.graph.registry import Gradients, register, rule
 from ort_ops.graph.value import Node, Value
 from ort_ops.ops.attention_formulas import Formulas
 from ort_ops.ops.attention_spans import check_mask, spans_shape
+from ort_ops.ops.seeded_dropout import SEEDED_DROPOUT
 from ort_ops.ops.sum_to_shape import unbroadcast
 
 _INPUTS = (
@@ -19,9 +20,18 @@ _INPUTS = (
     Port("Bias", optional=True, types=("wide",)),
     Port("Blanks", optional=True, types=("uint8",)),  # where a score counts as 0, so that Bias replaces it
     Port("Spans", optional=True, types=("int64",)),  # AttentionSpans of the two; it only saves time
+    Port("Step", optional=True, types=("int64",)),  # with it, the weights pass through SeededDropout
 )
 # `kv_heads` 0 stands for `heads`. With `guarded`, a row whose softmax is NaN gives zeros.
-_ATTRIBUTES = {"heads": 1, "kv_heads": 0, "scale": 1.0, "guarded": 0, "tf32": 0}
+_ATTRIBUTES = {
+    "heads": 1,
+    "kv_heads": 0,
+    "scale": 1.0,
+    "guarded": 0,
+    "tf32": 0,
+    "dropout": 0.0,
+    **SEEDED_DROPOUT.attributes,
+}
 _LAYOUT = "Give it the axes [batch, sequence, heads x size]."
 
 
@@ -37,8 +47,17 @@ def _sizes(tensor: Any) -> Shape:
     return dims.unknown(3) if tensor.shape is None else tuple(tensor.shape)
 
 
-def _check(q: Any, k: Any, v: Any, bias: Any, blanks: Any, spans: Any, heads: int, kv_heads: int, **_: Any) -> None:
-    kv_heads = kv_heads or heads
+def _check_dropout(step: Any, dropout: float, keys: list[int], **_: Any) -> None:
+    if not 0 <= dropout < 1:
+        raise InputError(f"dropout is {dropout:g}, but must be at least 0 and below 1.")
+    if dropout and step is None:
+        raise InputError("dropout needs Step.")
+    SEEDED_DROPOUT.check(None, step, None, keys)
+
+
+def _check(q: Any, k: Any, v: Any, bias: Any, blanks: Any, spans: Any, step: Any, **attributes: Any) -> None:
+    _check_dropout(step, **attributes)
+    heads, kv_heads = attributes["heads"], attributes["kv_heads"] or attributes["heads"]
     if heads < 1 or kv_heads < 1 or heads % kv_heads:
         raise InputError(f"heads is {heads}, but must be a positive multiple of kv_heads, {kv_heads}.")
     if (k is None) != (v is None):

@@ -7,6 +7,7 @@ import numpy as np
 from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.idioms import size_of
 from ort_ops.graph.value import Value
+from ort_ops.ops.seeded_dropout import SEEDED_DROPOUT
 
 
 class _Arrays:
@@ -34,8 +35,8 @@ class _Arrays:
         largest = scores.max(3, keepdims=True, initial=-np.inf)
         return np.where(largest > -np.inf, largest, 0)
 
-    def times(self, a: Any, b: Any) -> Any:
-        return a @ b
+    def drop(self, x: Any, step: Any, ratio: float, keys: list[int]) -> Any:
+        return SEEDED_DROPOUT.reference(x, step, ratio, keys)[0]
 
 
 class _Values:
@@ -70,31 +71,32 @@ class _Values:
         visible = (scores > -np.inf).astype(dtypes.FLOAT).sum(3, keepdims=True)
         return idioms.masked(scores.max(3, keepdims=True), visible > 0)
 
-    def times(self, a: Value, b: Value) -> Value:
-        return a @ b
+    def drop(self, x: Value, step: Value, ratio: float, keys: list[int]) -> Value:
+        return SEEDED_DROPOUT.decompose(x, step, x.builder.constant(ratio, dtypes.DOUBLE), keys)[0]
 
 
 class Formulas:
     """Attention and its gradient, on arrays or on values. Inside, tensors are [batch, heads, sequence, size]."""
 
     def __init__(
-        self, q: Any, k: Any, v: Any, bias: Any, blanks: Any, spans: Any, *, heads: int, kv_heads: int, **options: Any
+        self, q: Any, k: Any, v: Any, bias: Any, blanks: Any, spans: Any, step: Any, **attributes: Any
     ) -> None:
         self.on: Any = _Values() if isinstance(q, Value) else _Arrays()
-        self.heads, self.kv_heads, self.scale, self.guarded = (
-            heads,
-            kv_heads or heads,
-            options["scale"],
-            options["guarded"],
+        self.heads = heads = attributes["heads"]
+        self.kv_heads, self.scale, self.guarded = (
+            attributes["kv_heads"] or heads,
+            attributes["scale"],
+            attributes["guarded"],
         )
         self.packed, self.blanks = k is None, blanks
+        self.dropout = None if step is None else (step, float(np.float32(attributes["dropout"])), attributes["keys"])
         q, k, v = (self.on.operand(each, 3) for each in (q, k, v))
         if self.packed:
             size = self.on.part(self.on.size(q, 2), heads + 2 * self.kv_heads)
             first, second = size * heads, size * (heads + self.kv_heads)
             q, k, v = q[:, :, :first], q[:, :, first:second], q[:, :, second:]
         self.q, self.k, self.v = self._split(q, heads), self._split(k, self.kv_heads), self._split(v, self.kv_heads)
-        scores = self._unblanked(self.on.times(self.q * self.scale, self.k.transpose(0, 1, 3, 2)))
+        scores = self._unblanked(self.q * self.scale @ self.k.transpose(0, 1, 3, 2))
         self.scores = scores if bias is None else scores + self.on.operand(bias, 4)
 
     def forward(self) -> list[Any]:
@@ -104,14 +106,14 @@ class Formulas:
         weights = self._divided(powers, total)
         if self.guarded:
             weights = self.on.where(self.on.isnan(weights), 0, weights)
-        return [self._merged(self.on.times(weights, self.v), self.heads), self.on.join([peak, total], 3)]
+        return [self._merged(self._dropped(weights) @ self.v, self.heads), self.on.join([peak, total], 3)]
 
     def score_gradient(self, d_out: Any, out: Any, stats: Any) -> tuple[Any, Any, Any]:
         """The gradient of the biased scores, the weights, and `d_out` in heads."""
         d_out, out = (self._split(self.on.operand(each, 3), self.heads) for each in (d_out, out))
         stats = self.on.operand(stats, 4)
         weights = self._divided(self.on.exp(self.scores - stats[..., :1]), stats[..., 1:])
-        d_weights = self.on.times(d_out, self.v.transpose(0, 1, 3, 2))
+        d_weights = self._dropped(d_out @ self.v.transpose(0, 1, 3, 2))
         return weights * (d_weights - (d_out * out).sum(3, keepdims=True)), weights, d_out
 
     def stats_gradient(self, d_stats: Value, stats: Value) -> Value:
@@ -123,9 +125,9 @@ class Formulas:
 
     def backward(self, d_scores: Any, weights: Any, d_out: Any) -> list[Any]:
         d_scores = self._unblanked(d_scores) * self.scale
-        d_q = self._merged(self.on.times(d_scores, self.k), self.heads)
-        d_k = self._merged(self.on.times(d_scores.transpose(0, 1, 3, 2), self.q), self.kv_heads)
-        d_v = self._merged(self.on.times(weights.transpose(0, 1, 3, 2), d_out), self.kv_heads)
+        d_q = self._merged(d_scores @ self.k, self.heads)
+        d_k = self._merged(d_scores.transpose(0, 1, 3, 2) @ self.q, self.kv_heads)
+        d_v = self._merged(self._dropped(weights).transpose(0, 1, 3, 2) @ d_out, self.kv_heads)
         return [self.on.join([d_q, d_k, d_v], 2), d_q[:, :, :0], d_q[:, :, :0]] if self.packed else [d_q, d_k, d_v]
 
     def _split(self, x: Any, count: int) -> Any:
@@ -143,6 +145,9 @@ class Formulas:
 
     def _unblanked(self, x: Any) -> Any:
         return x if self.blanks is None else self.on.where(self.on.is_zero(self.blanks), x, 0)
+
+    def _dropped(self, x: Any) -> Any:
+        return x if self.dropout is None else self.on.drop(x, *self.dropout)
 
     def _divided(self, powers: Any, total: Any) -> Any:
         return powers / (self.on.where(self.on.is_zero(total), 1, total) if self.guarded else total)

@@ -8,7 +8,7 @@ HIDDEN = -np.inf
 
 
 def gradient_inputs(*inputs):
-    padded = [*inputs, *[None] * (6 - len(inputs))]
+    padded = [*inputs, *[None] * (7 - len(inputs))]
     out, stats = FUSED_ATTENTION.reference(*padded, **FUSED_ATTENTION.attributes)
     return [normal(*out.shape), out, stats, *inputs]
 

@@ -21,7 +21,7 @@ from ort_ops.passes.recognise.attention_heads import (
     scaled,
     stacked,
 )
-from ort_ops.passes.recognise.attention_scores import Edit, mask_inputs, trace_scores, trace_weights
+from ort_ops.passes.recognise.attention_scores import Dropout, Edit, mask_inputs, trace_scores, trace_weights, undropped
 from ort_ops.passes.recognise.view import View, made_by, origin
 
 
@@ -31,6 +31,7 @@ class _Softmax:
 
     edits: Sequence[Edit]
     guarded: bool
+    dropout: Dropout | None = None
 
 
 def _may_stretch(size: Dim, other: Dim) -> bool:
@@ -77,7 +78,9 @@ def _fused(
         "scale": scale,
         "guarded": int(softmax.guarded),
     }
-    return FUSED_ATTENTION(*[*parts, None, None][:3], *mask, **attributes)[0]
+    if dropout := softmax.dropout:
+        attributes.update(dropout=dropout.ratio, keys=dropout.keys)
+    return FUSED_ATTENTION(*[*parts, None, None][:3], *mask, dropout and dropout.step, **attributes)[0]
 
 
 def _in_heads(view: View, q: Heads, k: Heads, v: Heads, scale: float, softmax: _Softmax) -> Value | None:
@@ -112,11 +115,8 @@ def _one_head(view: View, q: Value, transposed_k: Value, v: Value, scale: float,
 
 def _spelled_out(view: View, node: Node) -> Value | None:
     v = node.input(1)
-    if (
-        v.dtype not in dtypes.FLOATS
-        or v.rank not in (3, 4)
-        or not (weights := trace_weights(view, node.input(0), v.dtype))
-    ):
+    before, dropout = undropped(view, node.input(0), v.dtype)
+    if v.dtype not in dtypes.FLOATS or v.rank not in (3, 4) or not (weights := trace_weights(view, before, v.dtype)):
         return None
     if not (scores := trace_scores(view, weights[0], v.dtype)):
         return None
@@ -124,7 +124,7 @@ def _spelled_out(view: View, node: Node) -> Value | None:
     if any((each.rank, each.dtype) != (v.rank, v.dtype) for each in (q, k)):
         return None
     scale = math.prod(edit.operand for edit in scores.edits if isinstance(edit.operand, float))
-    softmax = _Softmax(scores.edits, weights[1])
+    softmax = _Softmax(scores.edits, weights[1], dropout)
     if v.rank == 3:
         return _one_head(view, q, k, v, scale, softmax)
     return _in_heads(view, Heads(q, HEADS_FIRST), Heads(k, TRANSPOSED), Heads(v, HEADS_FIRST), scale, softmax)

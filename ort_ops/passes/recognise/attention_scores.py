@@ -4,7 +4,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from ort_ops.graph import dtypes, idioms
+from ort_ops.graph.operator import INTERNAL_DOMAIN
 from ort_ops.graph.value import Node, Value
 from ort_ops.ops.attention_spans import ATTENTION_SPANS
 from ort_ops.passes.recognise.attention_heads import scaled
@@ -36,6 +39,13 @@ class Edit:
 class Scores:
     product: Node
     edits: tuple[Edit, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Dropout:
+    step: Value
+    ratio: float
+    keys: list[int]
 
 
 def uncast(view: View, value: Value, dtype: dtypes.DataType | None) -> Value:
@@ -70,6 +80,16 @@ def trace_scores(view: View, value: Value, dtype: dtypes.DataType | None, depth:
         if earlier.rank == value.rank and (found := trace_scores(view, earlier, dtype, depth - 1)):
             return replace(found, edits=(*found.edits, edit))
     return None
+
+
+def undropped(view: View, value: Value, dtype: dtypes.DataType | None) -> tuple[Value, Dropout | None]:
+    """The value before any dropout whose ratio an attribute can hold, and that dropout."""
+    value = uncast(view, value, dtype)
+    if (node := made_by(value, "SeededDropout", domain=INTERNAL_DOMAIN)) and view.only_reader(value):
+        ratio = number(node.input(2))
+        if ratio is not None and 0 <= ratio < 1 and float(np.float32(ratio)) == ratio:
+            return node.input(0), Dropout(node.input(1), ratio, node.attribute("keys")) if ratio else None
+    return value, None
 
 
 def trace_weights(view: View, value: Value, dtype: dtypes.DataType | None) -> tuple[Value, bool] | None:
