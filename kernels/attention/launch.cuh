@@ -1,8 +1,8 @@
 // Chooses tile shapes and launches the tensor-core kernels.
 #pragma once
 
-#include "attention/backward.cuh"
 #include "attention/forward.cuh"
+#include "attention/key_gradient.cuh"
 #include "attention/tiled.cuh"
 
 namespace ort_ops::attention {
@@ -11,11 +11,11 @@ namespace ort_ops::attention {
 template <class Core, int kSize>
 struct Tilings {
   static constexpr int kBytes = kSize * sizeof(typename Core::Element);
-  static constexpr int kWarps = kBytes > 256 ? 2 : 4, kStep = kBytes > 256 ? 16 : kBytes > 128 ? 32 : 64;
-  static constexpr bool kHeld = kBytes <= 128 && !Core::kExact;
-  using Out = Tiling<Core, kSize, 1, kWarps, kStep, kHeld, 2>;
-  using Queries = Tiling<Core, kSize, 1, kWarps, lesser(kStep, 32), kHeld, 2>;
-  using Keys = Tiling<Core, kSize, 1, kWarps, lesser(kStep, 32), kHeld, 2>;
+  static constexpr int kStrips = kSize == 32 && !Core::kExact ? 2 : 1, kWarps = kBytes > 256 ? 2 : 4;
+  static constexpr int kStep = kBytes > 256 ? 16 : 32, kBlocks = kSize == 128 ? 2 : 3;
+  static constexpr bool kHeld = kBytes <= 128 && kStrips == 1 && !Core::kExact;
+  using Out = Tiling<Core, kSize, kStrips, kWarps, kHeld ? 64 : kStep, kBytes <= 256 && !Core::kExact, kBlocks>;
+  using Gradient = Tiling<Core, kSize, kStrips, kWarps, kStep, kHeld, kBlocks>;
 };
 
 // Whether the code that this GPU runs was compiled for Ampere or newer.
@@ -34,46 +34,57 @@ bool are_chunked(const Heads<T>&... heads) {
           ...);
 }
 
-template <class Core, class Launch>
-bool with_tilings(const Problem<typename Core::Element>& p, const Launch& launch) {
-  const int64_t size = greater(p.q.size, p.v.size);
+template <class T>
+bool suits_tiles(const Problem<T>& p) {
   const bool is_dense = !p.mask.bias || p.mask.row_size == p.keys();
-  if (size > 128 || !is_dense || !(p.scale > 0) || !are_chunked(p.q, p.k, p.v)) return false;
-  return size <= 32   ? launch(Tilings<Core, 32>{})
-         : size <= 64 ? launch(Tilings<Core, 64>{})
-                      : launch(Tilings<Core, 128>{});
+  const int64_t rows = p.batch * p.heads * (greater(p.queries(), p.keys()) + 128);
+  return is_dense && p.scale > 0 && are_chunked(p.q, p.k, p.v) && greater(p.q.size, p.v.size) <= 128 &&
+         rows < INT32_MAX;
+}
+
+template <class Core, class Launch>
+bool with_tilings(int64_t size, const Launch& launch) {
+  if (size <= 32) return launch(Tilings<Core, 32>{});
+  return size <= 64 ? launch(Tilings<Core, 64>{}) : launch(Tilings<Core, 128>{});
+}
+
+constexpr int kMostSharedBytes = 98 * 1024;
+
+template <class L>
+bool launch_forward(Cuda& call, const Forward<typename L::T>& p) {
+  static_assert(kForwardBytes<L> <= kMostSharedBytes);
+  if (!has_tensor_cores(attend_tiles<L>)) return false;
+  const Grid grid = QueryBlock<L>::grid(p);
+  call.launch_with_shared(attend_tiles<L>, grid.blocks(), L::kThreads, kForwardBytes<L>, p, grid);
+  return true;
+}
+
+template <class L>
+bool launch_backward(Cuda& call, const Backward<typename L::T>& p) {
+  static_assert(kQueryGradientBytes<L> <= kMostSharedBytes && sizeof(KeyBlockMemory<L>) <= kMostSharedBytes);
+  if (!has_tensor_cores(query_gradient_tiles<L>)) return false;
+  const Grid queries = QueryBlock<L>::grid(p), keys = key_grid<L>(p);
+  const int64_t rows = queries.blocks() * L::kRows;
+  const RowNotes notes{call.scratch<RowNumbers>(rows), call.scratch<RowSpan>(rows), queries.tiles * L::kRows};
+  call.launch_with_shared(query_gradient_tiles<L>, queries.blocks(), L::kThreads, kQueryGradientBytes<L>, p, queries,
+                          notes);
+  if (!p.d_k.data && !p.d_v.data) return true;
+  call.launch_with_shared(key_gradient_tiles<L>, keys.blocks(), L::kThreads, sizeof(KeyBlockMemory<L>), p, keys, notes);
+  return true;
 }
 
 template <class Core>
 bool Tiled<Core>::forward(Cuda& call, const Forward<typename Core::Element>& p) {
-  return are_chunked(p.out) && with_tilings<Core>(p, [&](auto tilings) {
-           using L = typename decltype(tilings)::Out;
-           static_assert(kForwardBytes<L> <= 99 * 1024);
-           if (!has_tensor_cores(attend_tiles<L>)) return false;
-           call.launch_with_shared(attend_tiles<L>, QueryBlock<L>::count(p), L::kThreads, kForwardBytes<L>, p);
-           return true;
-         });
+  if (!suits_tiles(p) || !are_chunked(p.out)) return false;
+  const auto launch = [&](auto tilings) { return launch_forward<typename decltype(tilings)::Out>(call, p); };
+  return with_tilings<Core>(greater(p.q.size, p.v.size), launch);
 }
 
 template <class Core>
 bool Tiled<Core>::backward(Cuda& call, const Backward<typename Core::Element>& p) {
-  return are_chunked(p.d_out, p.out, p.d_q, p.d_k, p.d_v) && with_tilings<Core>(p, [&](auto tilings) {
-           using Q = typename decltype(tilings)::Queries;
-           using K = typename decltype(tilings)::Keys;
-           static_assert(Q::kRows % K::kStep == 0 &&
-                         greater(sizeof(KeyBlockMemory<K>), size_t{kQueryGradientBytes<Q>}) <= 99 * 1024);
-           if (!has_tensor_cores(query_gradient_tiles<Q>)) return false;
-           const int per_head = ceil_div(p.queries(), Q::kRows) * Q::kRows;
-           const int64_t rows = p.batch * p.heads * per_head;
-           const RowNotes notes{call.scratch<RowNumbers>(rows), call.scratch<RowSpan>(rows), per_head};
-           call.launch_with_shared(query_gradient_tiles<Q>, QueryBlock<Q>::count(p), Q::kThreads,
-                                   kQueryGradientBytes<Q>, p, notes);
-           if (p.d_k.data || p.d_v.data) {
-             const int64_t blocks = p.batch * p.kv_heads() * ceil_div(p.keys(), K::kRows);
-             call.launch_with_shared(key_gradient_tiles<K>, blocks, K::kThreads, sizeof(KeyBlockMemory<K>), p, notes);
-           }
-           return true;
-         });
+  if (!suits_tiles(p) || !are_chunked(p.d_out, p.out, p.d_q, p.d_k, p.d_v)) return false;
+  const auto launch = [&](auto tilings) { return launch_backward<typename decltype(tilings)::Gradient>(call, p); };
+  return with_tilings<Core>(greater(p.q.size, p.v.size), launch);
 }
 
 }  // namespace ort_ops::attention

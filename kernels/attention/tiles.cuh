@@ -1,120 +1,29 @@
 // Tiles of one head in shared memory, and a warp's products with them.
-//
-// A block owns some rows (queries, or keys) and steps through the rows of the other kind. Each warp takes `kStrips`
-// strips of 16 of its own rows, and keeps what it computes for them in registers.
 #pragma once
 
-#include "attention/cores.cuh"
-#include "attention/problem.h"
+#include "attention/tiling.cuh"
 
 namespace ort_ops::attention {
 
-constexpr float kLog2E = 1.4426950408889634f;
-constexpr unsigned kAllLanes = 0xFFFFFFFF;
-
-// With `kHeld_`, a warp keeps its own rows' operands in registers too. `kBlocks_` should fit one multiprocessor.
-template <class Core_, int kSize_, int kStrips_, int kWarps_, int kStep_, bool kHeld_, int kBlocks_>
-struct Tiling {
-  using Core = Core_;
-  using T = typename Core::Element;
-  static constexpr int kSize = kSize_, kStrips = kStrips_, kWarps = kWarps_, kStep = kStep_, kBlocks = kBlocks_;
-  static constexpr bool kHeld = kHeld_;
-  static constexpr int kThreads = 32 * kWarps, kWarpRows = 16 * kStrips, kRows = kWarps * kWarpRows;
-  static constexpr int kPerChunk = 16 / sizeof(T), kChunks = kSize / kPerChunk;
-  static constexpr int kPitch = 16 * (kChunks + 1);  // in bytes; the extra chunk avoids bank conflicts
-  static constexpr int kOwnBytes = kRows * kPitch, kStepBytes = kStep * kPitch;
-};
-
-__device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
-__device__ __forceinline__ int warp_index() { return threadIdx.x / 32; }
-
-// A lane's share of a warp's result: of 2 kStrips rows, a quarter of the columns.
-template <int kStrips, int kColumns>
-struct Fragments {
-  float values[kStrips][kColumns / 8][4] = {};
-
-  // Calls `visit(value, own, slot)`, where `own` numbers the lane's rows and `slot` its columns.
-  template <class Visit>
-  __device__ __forceinline__ void for_each(const Visit& visit) {
-#pragma unroll
-    for (int slot = 0; slot < kColumns / 4; ++slot) {
-#pragma unroll
-      for (int own = 0; own < 2 * kStrips; ++own) visit(at(own, slot), own, slot);
-    }
-  }
-
-  __device__ __forceinline__ float& at(int own, int slot) { return values[own / 2][slot / 2][own % 2 * 2 + slot % 2]; }
-};
-
-// Where a lane's row lies among the warp's, and where its column of scores lies in the step.
-__device__ __forceinline__ int row_of(int own) { return 8 * own + lane_index() / 4; }
-__device__ __forceinline__ int column_of(int slot) { return slot / 2 * 8 + slot % 2 + lane_index() % 4 * 2; }
-
-// These combine the four lanes that share a row.
-__device__ __forceinline__ float row_sum(float value) {
-  value += __shfl_xor_sync(kAllLanes, value, 1);
-  return value + __shfl_xor_sync(kAllLanes, value, 2);
-}
-
-__device__ __forceinline__ float row_max(float value) {
-  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
-  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
-}
-
-template <class L>
-using Scores = Fragments<L::kStrips, L::kStep>;
-template <class L>
-using Sums = Fragments<L::kStrips, L::kSize>;
-
-// One bit for each of a lane's scores. It is found in a rolled loop, which keeps rare work out of the unrolled code.
-template <class L>
-struct Marks {
-  template <class Test>
-  __device__ __forceinline__ void mark(const Test& test) {
-#pragma unroll 1
-    for (int slot = 0; slot < L::kStep / 4; ++slot) {
-#pragma unroll
-      for (int own = 0; own < kOwn; ++own) bits |= Bits{test(own, slot)} << (slot * kOwn + own);
-    }
-  }
-
-  // Marks what dropout keeps. `corner` is the warp's first score's place in the stream.
-  __device__ __forceinline__ void draw(const Dropout<float>& dropout, uint32_t corner, int row_step, int column_step) {
-    const DropoutMask<float> mask = dropout.mask();
-    mark([&](int own, int slot) {
-      return mask.scrambler(corner + row_of(own) * row_step + column_of(slot) * column_step) >= mask.threshold;
-    });
-  }
-
-  __device__ __forceinline__ void drop(const Dropout<float>& dropout, Scores<L>& scores) const {
-    scores.for_each([&](float& x, int own, int slot) { x = (*this)(own, slot) ? x * dropout.any_step.scale : 0; });
-  }
-
-  __device__ __forceinline__ bool operator()(int own, int slot) const { return bits >> (slot * kOwn + own) & 1; }
-
-  static constexpr int kOwn = 2 * L::kStrips;
-  using Bits = std::conditional_t<kOwn * L::kStep / 4 <= 32, uint32_t, uint64_t>;
-  Bits bits = 0;
-};
-
-// The same number. What is computed from it stays in its branch, and holds no registers outside.
-__device__ __forceinline__ int opaque(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
+// `Heads::at` in 32 bits, which the launch has checked are enough.
+template <class T>
+__device__ __forceinline__ T* locate(const Heads<T>& tensor, Owner owner, int row, int column) {
+  const unsigned length = tensor.length, stride = tensor.stride, size = tensor.size;
+  return tensor.data + (uint64_t{owner.batch * length + row} * stride + (owner.head * size + column));
 }
 
 // Starts to copy `kCount` rows of a head to a tile, from `first` on. What the head lacks becomes zeros.
 template <class L, int kCount>
-__device__ __forceinline__ void start_tile(char* tile, const Heads<const typename L::T>& from,
-                                           const typename L::T* head, int first) {
+__device__ __forceinline__ void start_tile(char* tile, const Heads<const typename L::T>& from, Owner owner, int first) {
   constexpr int kAtOnce = L::kThreads / L::kChunks;
-  const int chunk = threadIdx.x % L::kChunks, row = threadIdx.x / L::kChunks, stride = from.stride;
+  const int chunk = threadIdx.x % L::kChunks, row = threadIdx.x / L::kChunks;
   const int rows_left = chunk * L::kPerChunk < static_cast<int>(from.size) ? static_cast<int>(from.length) - first : 0;
-  const auto* source = head + int64_t{first + row} * stride + chunk * L::kPerChunk;
+  const char* source = reinterpret_cast<const char*>(locate(from, owner, first + row, chunk * L::kPerChunk));
+  const unsigned pitch = from.stride * sizeof(typename L::T);
   if (kAtOnce > kCount && row >= kCount) return;
 #pragma unroll
   for (int below = 0; below < kCount; below += kAtOnce) {
-    start_copy(tile + (row + below) * L::kPitch + 16 * chunk, source + int64_t{below} * stride,
+    start_copy(tile + (row + below) * L::kPitch + 16 * chunk, source + uint64_t{pitch} * static_cast<unsigned>(below),
                row + below < rows_left);
   }
 }
@@ -239,9 +148,9 @@ __device__ __forceinline__ void add_weighted(Sums<L>& sums, const Scores<L>& wei
 
 // Writes the warp's rows, the first being `first`. They pass through its rows of `tile`, to leave in whole sectors.
 template <class L>
-__device__ __forceinline__ void write_rows(Sums<L>& sums, char* tile, const Heads<typename L::T>& to,
-                                           typename L::T* head, int first) {
-  const int lane = lane_index(), stride = to.stride;
+__device__ __forceinline__ void write_rows(Sums<L>& sums, char* tile, const Heads<typename L::T>& to, Owner owner,
+                                           int first) {
+  const int lane = lane_index();
   tile += warp_index() * L::kWarpRows * L::kPitch;
   __syncwarp();
   sums.for_each([&](float value, int own, int slot) {
@@ -257,12 +166,14 @@ __device__ __forceinline__ void write_rows(Sums<L>& sums, char* tile, const Head
   __syncwarp();
   const int chunk = lane % L::kChunks;
   const int rows_left = chunk * L::kPerChunk < static_cast<int>(to.size) ? static_cast<int>(to.length) - first : 0;
+  const int row = lane / L::kChunks;
+  char* target = reinterpret_cast<char*>(locate(to, owner, first + row, chunk * L::kPerChunk));
+  const unsigned pitch = to.stride * sizeof(typename L::T);
 #pragma unroll
   for (int below = 0; below < L::kWarpRows; below += 32 / L::kChunks) {
-    const int row = below + lane / L::kChunks;
-    if (row >= rows_left) continue;
-    *reinterpret_cast<uint4*>(head + int64_t{first + row} * stride + chunk * L::kPerChunk) =
-        *reinterpret_cast<const uint4*>(tile + row * L::kPitch + 16 * chunk);
+    const uint4 values = *reinterpret_cast<const uint4*>(tile + (row + below) * L::kPitch + 16 * chunk);
+    if (row + below < rows_left)
+      *reinterpret_cast<uint4*>(target + uint64_t{pitch} * static_cast<unsigned>(below)) = values;
   }
 }
 
