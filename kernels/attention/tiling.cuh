@@ -54,24 +54,23 @@ __device__ __forceinline__ int warp_index() { return threadIdx.x / 32; }
 // A lane's share of a warp's result: of 2 kStrips rows, a quarter of the columns.
 template <int kStrips, int kColumns>
 struct Fragments {
+  static constexpr int kOwn = 2 * kStrips;
+
   float values[kStrips][kColumns / 8][4] = {};
 
   // Calls `visit(value, own, slot)`, where `own` numbers the lane's rows and `slot` its columns.
   template <class Visit>
   __device__ __forceinline__ void for_each(const Visit& visit) {
 #pragma unroll
-    for (int slot = 0; slot < kColumns / 4; ++slot) {
-#pragma unroll
-      for (int own = 0; own < 2 * kStrips; ++own) visit(at(own, slot), own, slot);
-    }
+    for (unsigned i = 0; i < kOwn * kColumns / 4; ++i) visit(at(i % kOwn, i / kOwn), i % kOwn, i / kOwn);
   }
 
-  __device__ __forceinline__ float& at(int own, int slot) { return values[own / 2][slot / 2][own % 2 * 2 + slot % 2]; }
+  __device__ __forceinline__ float& at(unsigned own, unsigned slot) { return values[own / 2][slot / 2][own % 2 * 2 + slot % 2]; }
 };
 
 // Where a lane's row lies among the warp's, and where its column of scores lies in the step.
 __device__ __forceinline__ int row_of(int own) { return 8 * own + lane_index() / 4; }
-__device__ __forceinline__ int past_first(int slot) { return slot / 2 * 8 + slot % 2; }
+__device__ __forceinline__ int past_first(unsigned slot) { return slot / 2 * 8 + slot % 2; }
 __device__ __forceinline__ int column_of(int slot) { return past_first(slot) + lane_index() % 4 * 2; }
 
 // These combine the four lanes that share a row.
