@@ -46,6 +46,29 @@ void add_by_row(Cpu& call, const Scatter& scatter, const T* updates, T* out) {
   sum_segments(call, Segments{offsets, rows, count, width}, sorted, out);
 }
 
+template <class A>
+void add_to_rows(Cpu& call, const Scatter& scatter, const A* updates, A* out) {
+  const int64_t count = scatter.count, width = scatter.width;
+  std::vector<int64_t> targets(count), places(count);
+  for (int64_t i = 0; i < count; ++i) targets[i] = places[i] = target_row(scatter.indices[i], scatter.rows);
+  std::sort(targets.begin(), targets.end());
+  targets.erase(std::unique(targets.begin(), targets.end()), targets.end());
+  for (int64_t& place : places) place = std::lower_bound(targets.begin(), targets.end(), place) - targets.begin();
+
+  const int64_t touched = targets.size();
+  A* sums = call.scratch<A>(touched * width);
+  add_by_row(call, Scatter{places.data(), count, touched, width}, updates, sums);
+  call.parallel_for(touched, width, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      A* row = out + targets[i] * width;
+      for (int64_t column = 0; column < width; ++column) row[column] += sums[i * width + column];
+    }
+  });
+}
+
+template void add_to_rows(Cpu&, const Scatter&, const float*, float*);
+template void add_to_rows(Cpu&, const Scatter&, const double*, double*);
+
 static const Registration<Cpu, IndexAdd> registration;
 
 }  // namespace ort_ops

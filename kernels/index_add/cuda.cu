@@ -1,7 +1,7 @@
 // Groups the updates with a stable radix sort of their target rows, in which each warp takes a span of the items.
 #include "common/cuda/loops.cuh"
 #include "common/registry.h"
-#include "index_add/operator.h"
+#include "index_add/few_updates.cuh"
 
 namespace ort_ops {
 namespace cuda {
@@ -142,6 +142,9 @@ template <class T>
 void add_by_row(Cuda& call, const Scatter& scatter, const T* updates, T* out) {
   const auto [indices, count, rows, width] = scatter;
   using namespace cuda;
+  if (count <= kFewUpdates && greater(rows, width) < INT32_MAX) {
+    return add_few_updates(call, scatter, updates, true, out);
+  }
   const Item* sorted = sort_by_row(call, indices, count, rows);
   int64_t* offsets = call.scratch<int64_t>(rows + 1);
   call.launch(find_offsets, ceil_div(rows + 1, kThreads), kThreads, sorted, count, rows, offsets);
@@ -150,6 +153,20 @@ void add_by_row(Cuda& call, const Scatter& scatter, const T* updates, T* out) {
   (in_packs ? gather_in_units<uint4> : gather_in_units<T>)(call, sorted, updates, count, width * sizeof(T), grouped);
   sum_segments(call, Segments{offsets, rows, count, width}, grouped, out);
 }
+
+template <class A>
+void add_to_rows(Cuda& call, const Scatter& scatter, const A* updates, A* out) {
+  using namespace cuda;
+  if (greater(scatter.rows, scatter.width) >= INT32_MAX) fail("On CUDA, Indices needs a smaller table.");
+  for (int64_t first = 0; first < scatter.count; first += kFewUpdates) {
+    const Scatter some{scatter.indices + first, lesser(kFewUpdates, scatter.count - first), scatter.rows,
+                       scatter.width};
+    add_few_updates(call, some, updates + first * scatter.width, false, out);
+  }
+}
+
+template void add_to_rows(Cuda&, const Scatter&, const float*, float*);
+template void add_to_rows(Cuda&, const Scatter&, const double*, double*);
 
 static const Registration<Cuda, IndexAdd> registration;
 

@@ -17,6 +17,23 @@ struct Scatter {
   int64_t count, rows, width;
 };
 
+inline void check_indices(const int64_t* indices, int64_t count, int64_t rows) {
+  for (int64_t i = 0; i < count; ++i) {
+    if (target_row(indices[i], rows) == rows) {
+      fail("Indices[%" PRId64 "] is %" PRId64 ", but there are only %" PRId64 " rows.", i, indices[i], rows);
+    }
+  }
+}
+
+class Cpu;
+class Cuda;
+
+// Adds updates to what `out` holds, and touches no other rows. A is float or double.
+template <class A>
+void add_to_rows(Cpu& call, const Scatter& scatter, const A* updates, A* out);
+template <class A>
+void add_to_rows(Cuda& call, const Scatter& scatter, const A* updates, A* out);
+
 // Each device defines `add_by_row(call, scatter, updates, out)`. It adds in a fixed order, which atomics would not.
 struct IndexAdd {
   static Signature signature() {
@@ -40,15 +57,6 @@ struct IndexAdd {
     T* out = call.template output<T>(0, shape);
     if (element_count(shape) == 0 || count == 0) return call.fill_zeros(out, element_count(shape));
     add_by_row(call, Scatter{indices.data<int64_t>(), count, rows, updates.row_size()}, updates.data<T>(), out);
-  }
-
- private:
-  static void check_indices(const int64_t* indices, int64_t count, int64_t rows) {
-    for (int64_t i = 0; i < count; ++i) {
-      if (target_row(indices[i], rows) == rows) {
-        fail("Indices[%" PRId64 "] is %" PRId64 ", but there are only %" PRId64 " rows.", i, indices[i], rows);
-      }
-    }
   }
 };
 

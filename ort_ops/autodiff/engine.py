@@ -9,6 +9,7 @@ from ort_ops.errors import Error, GradientError
 from ort_ops.graph import dims, dtypes, idioms
 from ort_ops.graph.registry import EXPANSIONS, OPERATORS, RULES, Gradients, Rule
 from ort_ops.graph.value import Node, Value
+from ort_ops.ops.add_up import ADD_UP
 
 # Their integer outputs stand for real numbers, so stopping there would lose gradient without a word.
 _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
@@ -81,6 +82,8 @@ def backward(nodes: Sequence[Node], seeds: Iterable[tuple[Value, Value | None]],
 def add_all(terms: Sequence[Value]) -> Value:
     """The sum of one value's gradients. Half types accumulate in float32."""
     if terms[0].dtype == dtypes.DataType.BFLOAT16 or len(terms) > 2:
+        if terms[0].dtype in dtypes.HALVES and 1 < len(terms) <= len(ADD_UP.inputs):
+            return ADD_UP(*terms)[0]
         return reduce(Value.__add__, map(idioms.widen, terms)).astype(terms[0])
     return reduce(Value.__add__, terms)
 

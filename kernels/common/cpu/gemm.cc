@@ -20,7 +20,6 @@ namespace {
 template <class A>
 constexpr int kBlockDepth = 1024 / sizeof(A);
 constexpr int kBlockColumns = 256, kBlockRows = 8 * kTileRows;
-constexpr int kLeftWidth = 8;  // of a packed panel of kTileRows rows
 
 // `count` values of a stored row, from `first` on: in place, or widened into `buffer`.
 template <class A>
@@ -49,26 +48,30 @@ void prefetch_row(const Factor<A>& factor, int64_t row, int64_t first, int count
   }
 }
 
-// Cuts `depth` stored rows into panels [depth, kWidth], which begin `step` values apart.
+// Left to memcpy, compilers would move 16 bytes at a time.
+template <int kCount, class A>
+void copy_run(const A* from, A* to) {
+  typedef A Vector __attribute__((vector_size(32), aligned(alignof(A)), may_alias));
+  constexpr int kLanes = sizeof(Vector) / sizeof(A), kWhole = kCount / kLanes * kLanes;
+  for (int i = 0; i < kWhole; i += kLanes)
+    *reinterpret_cast<Vector*>(to + i) = *reinterpret_cast<const Vector*>(from + i);
+  memcpy(to + kWhole, from + kWhole, (kCount - kWhole) * sizeof(A));
+}
+
+// Cuts `depth` stored rows into panels [depth, kWidth].
 template <int kWidth, class A>
-void pack_along(const Factor<A>& factor, int64_t first_row, int depth, int64_t first, int count, int step, A* panels) {
+void pack_along(const Factor<A> factor, int64_t first_row, int depth, int64_t first, int count, A* panels) {
   constexpr int kRowsAhead = 8;
-  vectorized([&] {
+  vectorized([=] {
     A buffer[kBlockColumns];
-    for (int k = 0; k < depth; ++k) {
+    const int64_t whole = count / kWidth * kWidth, step = depth;
+    for (int k = 0; k < step; ++k) {
       prefetch_row(factor, first_row + k + kRowsAhead, first, count);
       const A* row = stored_row(factor, first_row + k, first, count, buffer);
       A* to = panels + k * kWidth;
-      int i = 0;
-      for (; i + kWidth <= count; i += step, to += depth * kWidth) {
-        typedef A Vector __attribute__((vector_size(lesser(32u, kWidth * sizeof(A))), aligned(alignof(A)), may_alias));
-        for (size_t j = 0; j < kWidth * sizeof(A) / sizeof(Vector); ++j) {
-          reinterpret_cast<Vector*>(to)[j] = reinterpret_cast<const Vector*>(row + i)[j];
-        }
-      }
-      for (; i < count; i += step, to += depth * kWidth) {
-        for (int j = 0; j < kWidth; ++j) to[j] = i + j < count ? row[i + j] : 0;
-      }
+      for (int64_t i = 0; i < whole; i += kWidth) copy_run<kWidth>(row + i, to + i * step);
+      if (whole == count) continue;
+      for (int j = 0; j < kWidth; ++j) to[whole * step + j] = whole + j < count ? row[whole + j] : 0;
     }
   });
 }
@@ -127,7 +130,7 @@ void pack_right(const Factor<A>& right, int64_t k, int depth, int64_t column, in
   const auto pack = width == 4 * kLine ? pack_along<4 * kLine, A>
                     : width == kLine   ? pack_along<kLine, A>
                                        : pack_along<kLine / 2, A>;
-  pack(right, k, depth, column, columns, width, panels);
+  pack(right, k, depth, column, columns, panels);
 }
 
 // Up to kBlockRows rows of the left factor, as tiles read them.
@@ -140,8 +143,8 @@ struct LeftBlock {
 template <class A>
 LeftBlock<A> left_block(const Factor<A>& left, int64_t row, int rows, int64_t k, int depth, A* buffer) {
   if (left.transposed) {
-    pack_along<kLeftWidth>(left, k, depth, row, rows, kTileRows, buffer);
-    return {buffer, 1, kLeftWidth, depth * kLeftWidth};
+    pack_along<kTileRows>(left, k, depth, row, rows, buffer);
+    return {buffer, 1, kTileRows, depth * kTileRows};
   }
   if (left.type == kElementType<A>) {
     return {stored_row(left, row, k, depth, buffer), left.stride, 1, kTileRows * left.stride};
@@ -164,7 +167,7 @@ struct Range {
 template <class A>
 void multiply_part(Range rows, Range columns, int64_t depth, const Factor<A>& left, const Factor<A>& right,
                    Product<A> out) {
-  alignas(64) A panels[kBlockDepth<A> * kBlockColumns], buffer[kBlockDepth<A> * kLeftWidth * kBlockRows / kTileRows];
+  alignas(64) A panels[kBlockDepth<A> * kBlockColumns], buffer[kBlockDepth<A> * kBlockRows];
   const TileKernel<A> kernel = tile_kernel<A>();
   // With no depth, one pass still writes the bias and the addend.
   for (int64_t k = 0; k < greater(depth, 1); k += kBlockDepth<A>, out = {out.data, out.stride, out.data}) {

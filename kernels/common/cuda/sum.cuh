@@ -187,10 +187,9 @@ __global__ void __launch_bounds__(kThreads, 4)
 template <class T>
 void add_parts(Cuda& call, const Layout& layout, const Wide<T>* parts, Sums<T> sums);
 
-// See common/operands.h.
 template <class T, class AnyLayout, class Math, int kOutputs, class... Operands>
-void sum(Cuda& call, const AnyLayout& layout, Math math, Sums<T> sums, Outputs<T, kOutputs> outputs,
-         Operands... operands) {
+void sum_terms(Cuda& call, const AnyLayout& layout, Math math, Sums<T> sums, Outputs<T, kOutputs> outputs,
+               Operands... operands) {
   using namespace cuda;
   using Terms = Formula<T, Math, kOutputs>;
   constexpr int kSize = kPackSize<T>, kSlots = kSumSlots<Operands...>;
@@ -212,5 +211,16 @@ void sum(Cuda& call, const AnyLayout& layout, Math math, Sums<T> sums, Outputs<T
     run(kernel, plan, plan.parts);
   }
 }
+
+// See common/operands.h.
+template <class T, class AnyLayout, class Math, int kOutputs, class... Operands>
+void sum(Cuda& call, const AnyLayout& layout, Math math, Sums<T> sums, Outputs<T, kOutputs> outputs,
+         Operands... operands) {
+  sum_terms(call, layout, math, sums, outputs, operands...);
+}
+
+// A tensor's own sums, which are compiled once, in sum_columns.cu.
+template <class T>
+void sum(Cuda& call, const Layout& layout, Identity math, Sums<T> sums, Outputs<T, 0> outputs, Dense<T> values);
 
 }  // namespace ort_ops

@@ -1,0 +1,25 @@
+// Matrix products by cuBLASLt.
+#pragma once
+
+#include "common/cuda/device.cuh"
+
+namespace ort_ops::cuda {
+
+// out = left times right + addend + bias, all row-major. It is the key under which an algorithm is remembered.
+struct ProductForm {
+  int64_t rows, columns, depth;
+  int64_t left_stride, right_stride, out_stride;
+  ElementType type, out_type, bias_type;  // the last is kAny without a bias
+  bool left_transposed, right_transposed, tf32;
+};
+
+struct ProductData {
+  const void *left, *right;
+  void* out;
+  const void *addend, *bias;  // the addend has the layout of `out`, and may be it
+};
+
+// Returns false, having done nothing, if cuBLASLt has no algorithm.
+bool try_to_multiply(Cuda& call, const ProductForm& form, const ProductData& data);
+
+}  // namespace ort_ops::cuda

@@ -1,0 +1,129 @@
+"""Matrix products, bias gradients and embedding gradients, on shapes that reach every path.
+
+Inputs are small integers, so every sum is exact, and results must equal NumPy's.
+"""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.test_kernels import FENCE, FLOATS, Buffer, bind, wide
+
+pytestmark = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+# Rows, columns and depth.
+SIZES = [(1, 1, 1), (5, 17, 3), (12, 64, 8), (50, 35, 259), (4, 300, 20), (131, 72, 136), (3, 4, 0), (0, 3, 2), (2, 0, 3)]
+
+
+def wide_type(dtype):
+    return dtype if dtype == np.float64 else np.dtype(np.float32)
+
+
+def integers(dtype, *shape):
+    return np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype)
+
+
+def bound(device, op, inputs, like, shift=0, **options):
+    """Like `bind`, with outputs of the types and shapes in `like`."""
+    shapes = [None if each is None else each.shape for each in like]
+    session, binding, buffers = bind(device, op, inputs, shapes, shift, **options)
+    for i, each in enumerate(like):
+        if each is not None:
+            buffers[f"out{i}"] = Buffer(device, np.full_like(each, 77), shift, FENCE)
+            binding.bind_output(f"out{i}", *buffers[f"out{i}"].binding)
+    binding.synchronize_inputs()
+    return session, binding, buffers
+
+
+def run(device, op, inputs, like, **options):
+    session, binding, buffers = bound(device, op, inputs, like, **options)
+    session.run_with_iobinding(binding)
+    return [None if each is None else buffers[f"out{i}"].read() for i, each in enumerate(like)]
+
+
+def check(device, op, inputs, expected, **options):
+    for found, each in zip(run(device, op, inputs, expected, **options), expected, strict=True):
+        if each is not None:
+            np.testing.assert_array_equal(wide(found), wide(each), err_msg=f"{op} {each.shape} {options}")
+
+
+def padded(array, count, value):
+    return np.concatenate([array, np.full((len(array), count), value, array.dtype)], axis=1)
+
+
+def scattered(updates, indices, rows):
+    total = np.zeros((rows, updates.shape[1]))
+    np.add.at(total, indices, wide(updates))
+    return total
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_linear(device_backend, dtype, transposed):
+    for (rows, columns, depth), shift in itertools.product(SIZES, [0, 1]):
+        x, weight = integers(dtype, rows, depth), integers(dtype, depth, columns)
+        bias, addend = integers(wide_type(dtype), columns), integers(dtype, rows, columns)
+        stored, y = weight.T.copy() if transposed else weight, wide(x) @ wide(weight)
+        options = {"shift": shift, "transposed": transposed, "tf32": shift}
+        check(device_backend, "Linear", [x, stored], [y.astype(dtype)], **options)
+        check(device_backend, "Linear", [x, stored, bias, addend], [(y + bias + wide(addend)).astype(dtype)], **options)
+        expected = [padded((y + bias).astype(dtype), 5, 0)]
+        check(device_backend, "Linear", [padded(x, 5, np.nan), stored, bias], expected, skipped=5, padding=5, **options)
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_linear_gradient(device_backend, dtype, transposed):
+    wider = wide_type(dtype)
+    for (depth, columns, rows), shift in itertools.product(SIZES, [0, 1]):
+        x, dy = integers(dtype, rows, depth), integers(dtype, rows, columns)
+        d_weight = (wide(dy).T @ wide(x) if transposed else wide(x).T @ wide(dy)).astype(wider)
+        d_bias, addend = wide(dy).sum(0).astype(wider), integers(wider, *d_weight.shape)
+        options = {"shift": shift, "transposed": transposed, "tf32": shift}
+        check(device_backend, "LinearGrad", [dy, x, addend], [d_weight + addend, None], **options)
+        inputs = [padded(dy, 5, np.nan), padded(x, 3, np.nan)]
+        check(device_backend, "LinearGrad", inputs, [d_weight, d_bias], skipped=3, padding=5, **options)
+
+
+@pytest.mark.parametrize("count", [0, 70, 12001])
+def test_linear_gradient_adds_to_indexed_rows(device_backend, dtype, count):
+    x, dy, updates = integers(dtype, 4, 9), integers(dtype, 4, 6), integers(wide_type(dtype), count, 6)
+    indices = integers(np.int64, count) * 2
+    expected = wide(x).T @ wide(dy) + scattered(updates, indices, 9)
+    check(device_backend, "LinearGrad", [dy, x, updates, indices], [expected.astype(updates.dtype), None])
+
+
+def test_a_bad_index_is_named_or_gives_nan(device_backend, dtype):
+    x, updates = integers(dtype, 2, 2), integers(wide_type(dtype), 2, 2)
+    arguments = device_backend, "LinearGrad", [x, x, updates, np.array([0, 2])], [updates, None]
+    if device_backend == "cuda":
+        assert np.isnan(run(*arguments)[0]).all()
+    else:
+        with pytest.raises(Exception, match=r"Indices\[1\] is 2, but there are only 2 rows"):
+            run(*arguments)
+
+
+def test_bias_gradient(device_backend, dtype):
+    for rows, columns in [(128, 8), (513, 40), (131, 2200), (129, 4312), (8192, 24)]:
+        dy = integers(dtype, rows, columns)
+        check(device_backend, "SumToShape", [dy, np.array([columns])], [wide(dy).sum(0).astype(dtype)])
+
+
+def test_embedding_gradient(device_backend, dtype):
+    random = np.random.default_rng(0)
+    for lengths, width in [([1, 0, 31, 32, 33, 64, 65, 1, 33, 33, 300], 131), ([12000], 3), ([2, 0, 1] * 150, 40)]:
+        indices = random.permutation(np.repeat(np.arange(len(lengths)), lengths))
+        updates = integers(dtype, len(indices), width)
+        expected = [scattered(updates, indices, len(lengths)).astype(dtype)]
+        for shift in (0, 1):
+            check(device_backend, "IndexAdd", [updates, indices, np.array(len(lengths))], expected, shift=shift)
+
+
+def test_bits_depend_on_neither_threads_nor_other_runs(device_backend, dtype):
+    x, weight = (np.random.default_rng(0).normal(size=shape).astype(dtype) for shape in [(100, 300), (300, 140)])
+    like = [np.zeros((100, 140), dtype)]
+
+    def product(threads):
+        return run(device_backend, "Linear", [x, weight], like, threads=threads)[0].tobytes()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert len({product(1), product(3), *pool.map(product, [3] * 6)}) == 1
