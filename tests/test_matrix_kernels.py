@@ -13,7 +13,17 @@ from tests.test_kernels import FENCE, FLOATS, Buffer, bind, wide
 
 pytestmark = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 # Rows, columns and depth.
-SIZES = [(1, 1, 1), (5, 17, 3), (12, 64, 8), (50, 35, 259), (4, 300, 20), (131, 72, 136), (3, 4, 0), (0, 3, 2), (2, 0, 3)]
+SIZES = [
+    (1, 1, 1),
+    (5, 17, 3),
+    (12, 64, 8),
+    (50, 35, 259),
+    (4, 300, 20),
+    (131, 72, 136),
+    (3, 4, 0),
+    (0, 3, 2),
+    (2, 0, 3),
+]
 
 
 def wide_type(dtype):

@@ -1,0 +1,52 @@
+"""Reshapes a Linear's work to suit the operator that reads its result."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ort_ops.graph.operator import INTERNAL_DOMAIN
+from ort_ops.graph.value import Node, Value
+from ort_ops.passes.recognise.linear import made_by_linear, rebuilt
+from ort_ops.passes.recognise.view import View, origin
+
+_ALIGNED_COLUMNS = 64
+_FEWEST_CLASSES = 1024  # below which the products are too small for alignment to matter
+
+
+def _own_product(view: View, reader: Node, value: Value | None) -> Node | None:
+    """The plain Linear that makes `value` for `reader` alone."""
+    node = made_by_linear(value)
+    if value is None or node is None or view.only_reader(value) is not reader:
+        return None
+    is_plain = node.optional(3) is None and not node.attribute("padding")
+    return node if is_plain and value.shape and isinstance(value.shape[-1], int) else None
+
+
+def packed_projections(view: View, node: Node) -> Sequence[Value] | None:
+    """Self-attention's queries, keys and values as one product."""
+    if (node.domain, node.op_type) != (INTERNAL_DOMAIN, "FusedAttention"):
+        return None
+    products = [found for index in range(3) if (found := _own_product(view, node, node.optional(index)))]
+    forms = {
+        (origin(p.input(0)), p.input(1).shape, p.attribute("transposed"), p.attribute("skipped")) for p in products
+    }
+    if len(products) < 3 or len(forms) > 1:
+        return None
+    g, first, biases = node.builder, products[0], [product.optional(2) for product in products]
+    weight = g.Concat(*(product.input(1) for product in products), axis=0 if first.attribute("transposed") else 1)
+    zeros = np.zeros((node.input(0).shape or ())[-1])
+    bias = g.Concat(*(zeros if b is None else b for b in biases), axis=0) if set(biases) != {None} else None
+    inputs = [rebuilt(first, weight=weight, bias=bias), None, None, *node.inputs[3:]]
+    return g.node(node.op_type, inputs, node.attributes, domain=node.domain, name=node.name).outputs
+
+
+def padded_logits(view: View, node: Node) -> Sequence[Value] | None:
+    """Rows of logits padded to an aligned length, without which a GPU's fastest products cannot be used."""
+    if (node.domain, node.op_type) != (INTERNAL_DOMAIN, "CrossEntropy") or node.attribute("classes"):
+        return None
+    product, classes = _own_product(view, node, node.input(0)), (node.input(0).shape or (0,))[-1]
+    if product is None or not isinstance(classes, int) or classes < _FEWEST_CLASSES or classes % _ALIGNED_COLUMNS == 0:
+        return None
+    inputs = [rebuilt(product, padding=-classes % _ALIGNED_COLUMNS), *node.inputs[1:]]
+    attributes = {**node.attributes, "classes": classes}
+    return node.builder.node(node.op_type, inputs, attributes, domain=node.domain, name=node.name).outputs
