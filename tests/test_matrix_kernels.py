@@ -72,12 +72,12 @@ def scattered(updates, indices, rows):
 def test_linear(device_backend, dtype, transposed):
     for (rows, columns, depth), shift in itertools.product(SIZES, [0, 1]):
         x, weight = integers(dtype, rows, depth), integers(dtype, depth, columns)
-        bias, addend = integers(wide_type(dtype), columns), integers(dtype, rows, columns)
+        bias, addend = integers(dtype, columns), integers(dtype, rows, columns)
         stored, y = weight.T.copy() if transposed else weight, wide(x) @ wide(weight)
         options = {"shift": shift, "transposed": transposed, "tf32": shift}
         check(device_backend, "Linear", [x, stored], [y.astype(dtype)], **options)
-        check(device_backend, "Linear", [x, stored, bias, addend], [(y + bias + wide(addend)).astype(dtype)], **options)
-        expected = [padded((y + bias).astype(dtype), 5, 0)]
+        check(device_backend, "Linear", [x, stored, bias, addend], [(y + wide(bias) + wide(addend)).astype(dtype)], **options)
+        expected = [padded((y + wide(bias)).astype(dtype), 5, 0)]
         check(device_backend, "Linear", [padded(x, 5, np.nan), stored, bias], expected, skipped=5, padding=5, **options)
 
 
@@ -92,6 +92,22 @@ def test_linear_gradient(device_backend, dtype, transposed):
         check(device_backend, "LinearGrad", [dy, x, addend], [d_weight + addend, None], **options)
         inputs = [padded(dy, 5, np.nan), padded(x, 3, np.nan)]
         check(device_backend, "LinearGrad", inputs, [d_weight, d_bias], skipped=3, padding=5, **options)
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_a_large_layer_with_an_odd_width(device_backend, dtype, transposed):
+    """On CUDA these products are split, or their operands are aligned or transposed first."""
+    rows, depth = (1032, 520) if device_backend == "cuda" else (8, 8)
+    x, weight, bias = integers(dtype, rows, depth), integers(dtype, depth, 2051), integers(dtype, 2051)
+    dy, addend = integers(dtype, rows, 2051), integers(dtype, rows, depth)
+    stored, options = weight.T.copy() if transposed else weight, {"transposed": transposed, "padding": 5, "tf32": 1}
+    y, dx = wide(x) @ wide(weight) + wide(bias), wide(dy) @ wide(weight).T + wide(addend)
+    check(device_backend, "Linear", [x, stored, bias], [padded(y.astype(dtype), 5, 0)], **options)
+    d_weight = (wide(dy).T @ wide(x) if transposed else wide(x).T @ wide(dy)).astype(wide_type(dtype))
+    dy = padded(dy, 5, np.nan)
+    check(device_backend, "LinearGrad", [dy, x, d_weight], [2 * d_weight, None], **options)
+    options = {"transposed": 1 - transposed, "skipped": 5, "tf32": 1}
+    check(device_backend, "Linear", [dy, stored, None, addend], [dx.astype(dtype)], **options)
 
 
 @pytest.mark.parametrize("count", [0, 70, 12001])

@@ -14,7 +14,7 @@ namespace {
 // The parts of cuBLASLt's interface that we call.
 constexpr int kNotSupported = 15;
 constexpr int kComputeFloat = 68, kComputeDouble = 70, kComputeTf32 = 77;
-constexpr int kTransposeA = 3, kTransposeB = 4, kEpilogue = 7, kBiasPointer = 8, kBiasType = 26, kAddBias = 4;
+constexpr int kTransposeA = 3, kTransposeB = 4, kEpilogue = 7, kBiasPointer = 8, kAddBias = 4;
 constexpr int kMostWorkspace = 1, kReductions = 3, kReduceInComputeType = 2;
 constexpr int kAlignments[] = {5, 6, 7, 8};  // of A, B, C and D
 
@@ -93,7 +93,6 @@ Descriptor operation_of(const ProductForm& form, const void* bias) {
   set<int32_t>(api().set_operation, operation, kTransposeB, form.left_transposed);
   if (bias) {
     set<int32_t>(api().set_operation, operation, kEpilogue, kAddBias);
-    set<int32_t>(api().set_operation, operation, kBiasType, data_type(form.bias_type));
     set(api().set_operation, operation, kBiasPointer, bias);
   }
   return operation;
@@ -138,7 +137,7 @@ struct Plan {
   std::optional<Choice> choice;
 };
 
-Plan plan_for(const ProductForm& form, const Description& product, uint32_t alignment) {
+Plan plan_for(const ProductForm& form, const Description& product, bool has_bias, uint32_t alignment) {
   constexpr size_t kMostPlans = 4096;
   using Key = std::array<int64_t, 14>;
   static std::mutex mutex;
@@ -155,7 +154,7 @@ Plan plan_for(const ProductForm& form, const Description& product, uint32_t alig
                 form.out_stride,
                 int(form.type),
                 int(form.out_type),
-                int(form.bias_type),
+                has_bias,
                 form.left_transposed,
                 form.right_transposed,
                 form.tf32,
@@ -174,7 +173,7 @@ Plan plan_for(const ProductForm& form, const Description& product, uint32_t alig
 
 bool try_to_multiply(Cuda& call, const ProductForm& form, const ProductData& data) {
   const Description product(form, data.bias);
-  const auto [handle, choice] = plan_for(form, product, alignment_of(data));
+  const auto [handle, choice] = plan_for(form, product, data.bias, alignment_of(data));
   if (!choice) return false;
   const float floats[] = {0, 1};
   const double doubles[] = {0, 1};

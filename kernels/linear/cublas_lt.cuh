@@ -9,14 +9,14 @@ namespace ort_ops::cuda {
 struct ProductForm {
   int64_t rows, columns, depth;
   int64_t left_stride, right_stride, out_stride;
-  ElementType type, out_type, bias_type;  // the last is kAny without a bias
+  ElementType type, out_type;
   bool left_transposed, right_transposed, tf32;
 };
 
 struct ProductData {
   const void *left, *right;
   void* out;
-  const void *addend, *bias;  // the addend has the layout of `out`, and may be it
+  const void *addend, *bias;  // of the type of `out`; the addend has its layout, and may be it
 };
 
 // Returns false, having done nothing, if cuBLASLt has no algorithm.

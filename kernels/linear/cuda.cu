@@ -1,28 +1,95 @@
+// cuBLASLt's fastest kernels need strides and sizes of whole packs, and are several times as fast as its others. Large
+// products are therefore brought into that form, a step at a time.
+#include <algorithm>
+
 #include "common/cuda/loops.cuh"
 #include "common/registry.h"
 #include "linear/cublas_lt.cuh"
-#include "linear/operator.h"
+#include "linear/moves.cuh"
 
 namespace ort_ops {
 namespace cuda {
 namespace {
 
-template <class T>
-__global__ void fill_kernel(T* out, int64_t size, Divisor<int64_t> columns, int64_t stride, const T* addend,
-                            const Wide<T>* bias) {
-  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (index >= size) return;
-  int64_t row = index;
-  const int64_t column = columns.split(row);
-  out[row * stride + column] = narrow<T>((bias ? bias[column] : 0) + (addend ? widen(addend[index]) : 0));
+constexpr double kLargeProduct = 5e8;  // multiply-adds
+constexpr int64_t kLongSide = 256;
+constexpr int64_t kUnit = 8;  // elements that make whole packs in every type
+
+template <class T, class Out>
+void multiply_as_it_is(Cuda& call, const Multiplication<T, Out>& job) {
+  const ProductForm form{job.rows,   job.columns,     job.depth,         job.left.stride,     job.right.stride,
+                         job.stride, kElementType<T>, kElementType<Out>, job.left.transposed, job.right.transposed,
+                         job.tf32};
+  const void *left = job.left.data, *right = job.right.data;
+  if (job.depth > 0 && try_to_multiply(call, form, {left, right, job.out, job.addend, job.bias})) return;
+  fill(call, job.out, job.rows, job.columns, job.stride, {job.addend, job.stride, false}, job.bias);
+  if (job.depth == 0 || try_to_multiply(call, form, {left, right, job.out, job.out, nullptr})) return;
+  fail("cuBLASLt cannot multiply %s on this GPU. Use another type.", describe(kElementType<T>).c_str());
 }
 
-// Sets [rows, columns] of `out` to the bias plus the addend, either of which may be null.
-template <class T>
-void fill(Cuda& call, T* out, int64_t rows, int64_t columns, int64_t stride, const T* addend = nullptr,
-          const Wide<T>* bias = nullptr) {
-  call.launch(fill_kernel<T>, ceil_div(rows * columns, kThreads), kThreads, out, rows * columns, columns, stride,
-              addend, bias);
+bool is_hopper() {
+  int device = 0, generation = 0;
+  Cuda::check_cuda(cudaGetDevice(&device));
+  Cuda::check_cuda(cudaDeviceGetAttribute(&generation, cudaDevAttrComputeCapabilityMajor, device));
+  return generation == 9;
+}
+
+// Hopper reads TF32 operands at full speed only along the depth. Turning a small one costs less than that gains.
+void turn_small_factor(Cuda& call, Multiplication<float, float>& job) {
+  const char* e = getenv("MX_TURN");
+  const int mode = e ? atoi(e) : 1;  // TUNE
+  if (!job.tf32 || !is_hopper() || job.rows % 4 || job.columns % 4 || job.depth % 4 || !mode) return;
+  if (!is_aligned(job.left.data) || !is_aligned(job.right.data)) return;
+  const bool left_is_smaller = job.rows < job.columns;
+  if (job.left.transposed && (left_is_smaller || mode == 2)) job.left = turned(call, job.left, job.depth, job.rows);
+  if (!job.right.transposed && (!left_is_smaller || mode == 2))
+    job.right = turned(call, job.right, job.depth, job.columns);
+}
+
+// Multiplies the odd rows, columns or terms by themselves, and leaves the rest in `job`.
+template <class T, class Out>
+void split_off_odd_ends(Cuda& call, Multiplication<T, Out>& job) {
+  const auto end_at = [&](int64_t row, int64_t column, int64_t k) {
+    Multiplication<T, Out> end = job;
+    end.rows -= row, end.columns -= column, end.depth -= k;
+    end.left.data = job.left.at(row, k), end.right.data = job.right.at(k, column);
+    end.out += row * job.stride + column;
+    if (end.addend) end.addend += row * job.stride + column;
+    if (end.bias) end.bias += column;
+    multiply_as_it_is(call, end);
+  };
+  if (job.left.transposed && job.rows % kUnit) end_at(job.rows / kUnit * kUnit, 0, 0), job.rows -= job.rows % kUnit;
+  if (job.columns % kUnit) end_at(0, job.columns / kUnit * kUnit, 0), job.columns -= job.columns % kUnit;
+  if (!job.left.transposed && job.depth % kUnit) {
+    end_at(0, 0, job.depth / kUnit * kUnit);
+    job.depth -= job.depth % kUnit, job.addend = job.out, job.bias = nullptr;
+  }
+}
+
+int64_t in_whole_units(int64_t size) { return ceil_div(size, kUnit) * kUnit; }
+
+template <class T, class Out>
+void multiply_large(Cuda& call, Multiplication<T, Out> job) {
+  if (job.right.stride % kPackSize<T>) {
+    const int64_t rows = job.right.transposed ? job.columns : job.depth, stride = in_whole_units(job.right.stride);
+    T* copy = call.scratch<T>(rows * stride);
+    fill(call, copy, rows, job.right.stride, stride, {job.right.data, job.right.stride, false});
+    job.right = {copy, stride, job.right.transposed};
+  }
+  const Multiplication<T, Out> given = job;
+  if (given.stride % kPackSize<Out>) {
+    job.stride = in_whole_units(job.columns);
+    job.out = call.scratch<Out>(job.rows * job.stride);
+    if (job.addend) {
+      fill(call, job.out, job.rows, job.columns, job.stride, {job.addend, given.stride, false});
+      job.addend = job.out;
+    }
+  }
+  split_off_odd_ends(call, job);
+  if constexpr (std::is_same_v<T, float>) turn_small_factor(call, job);
+  multiply_as_it_is(call, job);
+  if (job.out != given.out)
+    fill(call, given.out, given.rows, given.columns, given.stride, {job.out, job.stride, false});
 }
 
 }  // namespace
@@ -31,26 +98,15 @@ void fill(Cuda& call, T* out, int64_t rows, int64_t columns, int64_t stride, con
 template <class T, class Out>
 void multiply(Cuda& call, const Multiplication<T, Out>& job) {
   using namespace cuda;
-  if (greater(greater(job.rows, job.stride()), greater(job.depth, greater(job.left.stride, job.right.stride))) >
-      INT32_MAX) {
+  if (std::max({job.rows, job.depth, job.stride, job.left.stride, job.right.stride}) > INT32_MAX) {
     fail("On CUDA, a matrix needs fewer than 2^31 rows and columns. Use a smaller batch.");
   }
-  if (job.padding) fill(call, job.out + job.columns, job.rows, job.padding, job.stride());
-  if (job.depth == 0) return fill(call, job.out, job.rows, job.columns, job.stride(), job.addend, job.bias);
-
-  const auto attempt = [&](const Out* addend, const auto* bias) {
-    const ElementType bias_type = bias ? kElementType<std::decay_t<decltype(*bias)>> : ElementType::kAny;
-    const ProductForm form{
-        job.rows,        job.columns,       job.depth, job.left.stride,     job.right.stride,     job.stride(),
-        kElementType<T>, kElementType<Out>, bias_type, job.left.transposed, job.right.transposed, job.tf32};
-    return try_to_multiply(call, form, {job.left.data, job.right.data, job.out, addend, bias});
-  };
-  if (attempt(job.addend, job.bias)) return;
-  if (job.bias) {
-    fill(call, job.out, job.rows, job.columns, job.stride(), job.addend, job.bias);
-    if (attempt(job.out, static_cast<const Out*>(nullptr))) return;
-  }
-  fail("cuBLASLt cannot multiply %s on this GPU. Use another type.", describe(kElementType<T>).c_str());
+  if (job.stride > job.columns) fill(call, job.out + job.columns, job.rows, job.stride - job.columns, job.stride);
+  const bool is_large = double(job.rows) * job.columns * job.depth >= kLargeProduct &&
+                        std::min({job.rows, job.columns, job.depth}) >= kLongSide;
+  const bool uses_tensor_cores = sizeof(T) == 2 || (sizeof(T) == 4 && job.tf32);
+  if (is_large && uses_tensor_cores && job.left.stride % kPackSize<T> == 0) return multiply_large(call, job);
+  multiply_as_it_is(call, job);
 }
 
 static const Registration<Cuda, Linear, LinearGrad> registration;

@@ -14,6 +14,10 @@ struct Matrix {
   const T* data;
   int64_t stride;
   bool transposed;
+
+  ORT_OPS_HOST_DEVICE const T* at(int64_t row, int64_t column) const {
+    return data + (transposed ? column * stride + row : row * stride + column);
+  }
 };
 
 // Each device defines `multiply(call, multiplication)`, for an `out` that is not empty.
@@ -22,12 +26,10 @@ struct Multiplication {
   int64_t rows, columns, depth;
   Matrix<T> left, right;
   Out* out;
-  int64_t padding;    // zeros at the end of each row of `out`
-  const Out* addend;  // only without padding
-  const Wide<T>* bias;
+  int64_t stride;     // of `out`, whose rows end in zeros if it is more than `columns`
+  const Out* addend;  // with the same stride
+  const Out* bias;
   bool tf32;
-
-  int64_t stride() const { return columns + padding; }
 };
 
 struct LinearAttributes {
@@ -52,8 +54,7 @@ struct Linear : LinearAttributes {
   using LinearAttributes::LinearAttributes;
 
   static Signature signature() {
-    return {
-        kInternalDomain, "Linear", {{"X"}, {"Weight"}, {"Bias", kOptional | kWide}, {"Addend", kOptional}}, {{"Y"}}};
+    return {kInternalDomain, "Linear", {{"X"}, {"Weight"}, {"Bias", kOptional}, {"Addend", kOptional}}, {{"Y"}}};
   }
 
   template <class T, class Device>
@@ -76,8 +77,8 @@ struct Linear : LinearAttributes {
     T* y = call.template output<T>(0, shape);
     if (rows == 0 || columns == 0) return call.fill_zeros(y, element_count(shape));
     const Matrix<T> left{x.data<T>(), x.shape.back(), false}, right{weight.data<T>(), weight.shape[1], transposed};
-    multiply(call, Multiplication<T, T>{rows, columns, depth, left, right, y, padding, addend.data<T>(),
-                                        bias.data<Wide<T>>(), tf32});
+    multiply(call, Multiplication<T, T>{rows, columns, depth, left, right, y, columns + padding, addend.data<T>(),
+                                        bias.data<T>(), tf32});
   }
 };
 
@@ -111,7 +112,7 @@ struct LinearGrad : LinearAttributes {
     if (!d_weight || element_count(shape) == 0) return;
     const Tensor &left = transposed ? dy : x, &right = transposed ? x : dy;
     multiply(call, Multiplication<T, A>{shape[0], shape[1], rows, Matrix<T>{left.data<T>(), left.shape.back(), true},
-                                        Matrix<T>{right.data<T>(), right.shape.back(), false}, d_weight, 0,
+                                        Matrix<T>{right.data<T>(), right.shape.back(), false}, d_weight, shape[1],
                                         indices ? nullptr : addend.data<A>(), nullptr, tf32});
     if (indices && indices.rows() > 0) {
       add_to_rows(call, Scatter{indices.data<int64_t>(), indices.rows(), shape[0], shape[1]}, addend.data<A>(),

@@ -68,7 +68,7 @@ def _decompose(
     x: Value, weight: Value, bias: Any, addend: Any, transposed: int, skipped: int, padding: int, tf32: int
 ) -> list[Value]:
     g = x.builder
-    y = g.Gemm(_rows(x, skipped), idioms.widen(weight), bias, transB=int(bool(transposed)))
+    y = g.Gemm(_rows(x, skipped), idioms.widen(weight), idioms.widen(bias), transB=int(bool(transposed)))
     y = g.Pad(y, [0, 0, 0, padding]) if padding else y
     y = y.reshape(idioms.shape_of(x, 0, -1), idioms.size_of(y, 1))
     return [y if addend is None else y + idioms.widen(addend)]
@@ -78,7 +78,7 @@ LINEAR = register(
     Operator(
         "Linear",
         INTERNAL_DOMAIN,
-        inputs=(Port("X"), Port("Weight"), Port("Bias", True, ("wide",)), Port("Addend", True)),
+        inputs=(Port("X"), Port("Weight"), Port("Bias", True), Port("Addend", True)),
         outputs=(Port("Y"),),
         attributes=_ATTRIBUTES,
         check=_check,
@@ -158,5 +158,5 @@ def _gradient(node: Node, dy: Value) -> Gradients:
     (x, weight, *_), same = LINEAR.arguments(node)
     d_weight, d_bias = LINEAR_GRAD(dy, x, **same)
     flipped = {"transposed": int(not same["transposed"]), "skipped": same["padding"], "padding": same["skipped"]}
-    # `tidy` drops the cast where the weight has a float32 master.
-    return [lambda: LINEAR(dy, weight, **same | flipped)[0], lambda: d_weight.astype(weight), d_bias, dy]
+    # `tidy` drops the casts where the parameters have float32 masters.
+    return [lambda: LINEAR(dy, weight, **same | flipped)[0], lambda: d_weight.astype(dy), d_bias.astype(dy), dy]

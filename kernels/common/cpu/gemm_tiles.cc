@@ -26,14 +26,26 @@ struct Registers {
     }
     const A* right = tile.right;
     const int64_t step = tile.depth_step, end = tile.depth * step;
-#pragma GCC unroll 2
-    for (int64_t k = 0; k != end; k += step, right += kWidth) {
+    const auto add_terms = [&](int64_t k) {
 #pragma GCC unroll 8
       for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
         for (int j = 0; j < kVectors; ++j) sums[i][j] += rows[i][k] * vectors(right)[j];
       }
+      right += kWidth;
+    };
+    constexpr int kTermsPerRun = kBlockDepth<A> / kAheadRuns;
+    int64_t k = 0;
+    for (int run = 0; run < tile.depth / kTermsPerRun; ++run) {
+      for (const Ahead& ahead : tile.ahead) {
+        const uintptr_t start = ahead.address + run * ahead.step;
+        for (int byte = 0; byte < kAheadBytes; byte += 64)
+          __builtin_prefetch(reinterpret_cast<void*>(start + byte), 0, 2);
+      }
+#pragma GCC unroll 2
+      for (int term = 0; term < kTermsPerRun; ++term, k += step) add_terms(k);
     }
+    for (; k != end; k += step) add_terms(k);
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8

@@ -5,7 +5,7 @@ from functools import partial
 
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.value import Node, Value
-from ort_ops.passes.recognise import activations, attention, norms, own_loss
+from ort_ops.passes.recognise import activations, attention, linear, linear_joins, norms, own_loss
 from ort_ops.passes.recognise.view import View, is_plain
 from ort_ops.passes.splice import splice
 
@@ -26,8 +26,11 @@ RECOGNISERS: list[Recogniser] = [
     attention.attention,
 
     # Matrix products
+    linear.linear,
 
     # What joins the operators above
+    linear_joins.packed_projections,
+    linear_joins.padded_logits,
     activations.relu_or_softmax,
 
 ]  # fmt: skip

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ort_ops.graph import dtypes, idioms
+from ort_ops.graph import dtypes
 from ort_ops.graph.operator import INTERNAL_DOMAIN
 from ort_ops.graph.value import Node, Value
 from ort_ops.ops.linear import LINEAR
@@ -49,7 +49,7 @@ def _is_bias(value: Value, y: Value) -> bool:
 
 
 def _as_bias(value: Value | None) -> Value | None:
-    return None if value is None else idioms.widen(value if value.rank == 1 else value.reshape(-1))
+    return value if value is None or value.rank == 1 else value.reshape(-1)
 
 
 def _with_bias(view: View, node: Node) -> Value | None:
