@@ -1,6 +1,6 @@
 """Matrix products, bias gradients and embedding gradients, on shapes that reach every path.
 
-Inputs are small integers, so every sum is exact, and results must equal NumPy's.
+Inputs are -1, 0 and 1, so every sum is exact, and results must equal NumPy's.
 """
 
 import itertools
@@ -31,7 +31,7 @@ def wide_type(dtype):
 
 
 def integers(dtype, *shape):
-    return np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype)
+    return np.random.default_rng(shape).integers(-1, 2, shape).astype(dtype)
 
 
 def bound(device, op, inputs, like, shift=0, **options):
@@ -76,8 +76,9 @@ def test_linear(device_backend, dtype, transposed):
         stored, y = weight.T.copy() if transposed else weight, wide(x) @ wide(weight)
         options = {"shift": shift, "transposed": transposed, "tf32": shift}
         check(device_backend, "Linear", [x, stored], [y.astype(dtype)], **options)
-        check(device_backend, "Linear", [x, stored, bias, addend], [(y + wide(bias) + wide(addend)).astype(dtype)], **options)
-        expected = [padded((y + wide(bias)).astype(dtype), 5, 0)]
+        y += wide(bias)
+        check(device_backend, "Linear", [x, stored, bias, addend], [(y + wide(addend)).astype(dtype)], **options)
+        expected = [padded(y.astype(dtype), 5, 0)]
         check(device_backend, "Linear", [padded(x, 5, np.nan), stored, bias], expected, skipped=5, padding=5, **options)
 
 
@@ -113,7 +114,7 @@ def test_a_large_layer_with_an_odd_width(device_backend, dtype, transposed):
 @pytest.mark.parametrize("count", [0, 70, 12001])
 def test_linear_gradient_adds_to_indexed_rows(device_backend, dtype, count):
     x, dy, updates = integers(dtype, 4, 9), integers(dtype, 4, 6), integers(wide_type(dtype), count, 6)
-    indices = integers(np.int64, count) * 2
+    indices = np.random.default_rng(0).integers(-9, 9, count)
     expected = wide(x).T @ wide(dy) + scattered(updates, indices, 9)
     check(device_backend, "LinearGrad", [dy, x, updates, indices], [expected.astype(updates.dtype), None])
 

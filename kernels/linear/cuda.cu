@@ -36,14 +36,12 @@ bool is_hopper() {
 
 // Hopper reads TF32 operands at full speed only along the depth. Turning a small one costs less than that gains.
 void turn_small_factor(Cuda& call, Multiplication<float, float>& job) {
-  const char* e = getenv("MX_TURN");
-  const int mode = e ? atoi(e) : 1;  // TUNE
-  if (!job.tf32 || !is_hopper() || job.rows % 4 || job.columns % 4 || job.depth % 4 || !mode) return;
-  if (!is_aligned(job.left.data) || !is_aligned(job.right.data)) return;
-  const bool left_is_smaller = job.rows < job.columns;
-  if (job.left.transposed && (left_is_smaller || mode == 2)) job.left = turned(call, job.left, job.depth, job.rows);
-  if (!job.right.transposed && (!left_is_smaller || mode == 2))
-    job.right = turned(call, job.right, job.depth, job.columns);
+  constexpr int64_t kMostElements = 16 << 20;
+  const int64_t shorter = lesser(job.rows, job.columns), longer = greater(job.rows, job.columns);
+  if (!job.tf32 || 2 * shorter > longer || shorter * job.depth > kMostElements || !is_hopper()) return;
+  if (shorter % 4 || job.depth % 4 || !is_aligned(job.left.data) || !is_aligned(job.right.data)) return;
+  if (job.rows == shorter && job.left.transposed) job.left = turned(call, job.left, job.depth, shorter);
+  if (job.columns == shorter && !job.right.transposed) job.right = turned(call, job.right, job.depth, shorter);
 }
 
 // Multiplies the odd rows, columns or terms by themselves, and leaves the rest in `job`.

@@ -92,7 +92,7 @@ def test_frozen_parts_cost_no_gradient_work():
         for layer in range(5):
             x = g.Tanh(x @ g.weight(f"w{layer}", normal(4, 4, seed=layer)))
         step = ort_ops.training_model(g.model(y=x), loss="mse", **options)
-        return sum(node.op_type in ("MatMul", "Gemm") for node in step.graph.node), {v.name for v in step.graph.input}
+        return sum(node.op_type.startswith("Linear") for node in step.graph.node), {v.name for v in step.graph.input}
 
     assert products()[0] == 5 + 5 + 4
     count, inputs = products(trainable="w4")

@@ -35,7 +35,6 @@ class Upcoming {
     start_ = reinterpret_cast<uintptr_t>(factor.data) + rows.begin * step_ + columns.begin * size;
     bytes_ = (columns.end - columns.begin) * size;
     rows_ = bytes_ > 0 ? rows.end - rows.begin : 0;
-    if (getenv("MX_NOPF")) rows_ = 0;  // TUNE
   }
 
   Ahead next(const void* cached) {
@@ -97,8 +96,7 @@ void multiply_part(Range rows, Range columns, int64_t depth, const Factor<A>& le
 ProductSize task_size(ProductSize size, int column_unit) {
   // In the time of one multiply-add: to fetch an element of each factor, and to start a task.
   constexpr double kLeftCost = 8, kRightCost = 24, kTaskCost = 1 << 17;
-  static const int processors0 = std::clamp<int>(std::thread::hardware_concurrency(), 1, 64);
-  const int processors = getenv("MX_P") ? atoi(getenv("MX_P")) : processors0;  // TUNE
+  static const int processors = std::clamp<int>(std::thread::hardware_concurrency(), 1, 64);
   ProductSize best = size;
   double least_cost = INFINITY;
   for (int bands = 1; bands <= processors; ++bands) {

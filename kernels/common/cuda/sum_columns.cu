@@ -59,13 +59,10 @@ void sum(Cuda& call, const Layout& layout, Identity math, Sums<T> sums, Outputs<
   const bool suits = layout.outer == 1 && layout.post == 1 && layout.pre >= kFewestRows && layout.pre <= kMostRows &&
                      layout.n % kPackSize<T> == 0 && is_aligned(values.data) &&
                      layout.large_size() * int64_t{sizeof(T)} <= kMostBytes;
-  const char* e = getenv("MX_STRIP");                                               // TUNE
-  if (e && *e == 'n') return sum_terms(call, layout, math, sums, outputs, values);  // TUNE
   if (!suits) return sum_terms(call, layout, math, sums, outputs, values);
-  // As narrow as gives each processor one block at most, but no less than a 32-byte sector.
+  // Strips of 64 bytes were fastest, unless a processor then gets more than one.
   const int packs = layout.n / kPackSize<T>;
-  int packs_log2 = lesser(greater(ceil_log2(ceil_div(packs, Cuda::processors())), 1), kMostPacksLog2);
-  if (e && *e != 'd') packs_log2 = *e - '0';  // TUNE
+  const int packs_log2 = ceil_div(packs, 4) > Cuda::processors() ? kMostPacksLog2 : 2;
   call.launch(sum_strips<T>, ceil_div(packs, 1 << packs_log2), kStripThreads, values.data, layout.pre, layout.n,
               packs_log2, sums);
 }

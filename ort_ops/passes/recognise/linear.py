@@ -56,9 +56,9 @@ def _with_bias(view: View, node: Node) -> Value | None:
     for y, bias in (node.inputs, node.inputs[::-1]):
         assert y is not None and bias is not None
         product = made_by_linear(y)
-        if product and view.only_reader(y) is node and _is_bias(bias, y):
-            if product.optional(2) is None and not product.attribute("padding"):
-                return rebuilt(product, bias=_as_bias(bias))
+        has_room = product is not None and product.optional(2) is None and not product.attribute("padding")
+        if product and has_room and view.only_reader(y) is node and _is_bias(bias, y):
+            return rebuilt(product, bias=_as_bias(bias))
     return None
 
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
+from ort_ops.graph import idioms
 from ort_ops.graph.operator import INTERNAL_DOMAIN
 from ort_ops.graph.value import Node, Value
 from ort_ops.passes.recognise.linear import made_by_linear, rebuilt
@@ -34,8 +33,8 @@ def packed_projections(view: View, node: Node) -> Sequence[Value] | None:
         return None
     g, first, biases = node.builder, products[0], [product.optional(2) for product in products]
     weight = g.Concat(*(product.input(1) for product in products), axis=0 if first.attribute("transposed") else 1)
-    zeros = np.zeros((node.input(0).shape or ())[-1])
-    bias = g.Concat(*(zeros if b is None else b for b in biases), axis=0) if set(biases) != {None} else None
+    given = [bias for bias in biases if bias is not None]
+    bias = g.Concat(*(idioms.zeros_like(given[0]) if b is None else b for b in biases), axis=0) if given else None
     inputs = [rebuilt(first, weight=weight, bias=bias), None, None, *node.inputs[3:]]
     return g.node(node.op_type, inputs, node.attributes, domain=node.domain, name=node.name).outputs
 
