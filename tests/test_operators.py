@@ -71,9 +71,11 @@ def subsets(items):
     return [chosen for size in range(1, len(items) + 1) for chosen in itertools.combinations(items, size)]
 
 
-def output_subsets(spec):
+def output_subsets(case):
+    spec = SPECS[case.op]
     required = {port.name for port in spec.outputs if not port.optional}
-    return [chosen for chosen in subsets([port.name for port in spec.outputs]) if required <= set(chosen)]
+    found = [chosen for chosen in subsets([port.name for port in spec.outputs]) if required <= set(chosen)]
+    return found[:-1][:1] + found[-1:] if case.costly else found
 
 
 def test_every_operator_has_cases():
@@ -91,7 +93,7 @@ def test_reference_gives_the_values_worked_out_by_hand(case):
 def test_every_subset_of_outputs_matches_the_reference(case, dtype, backend):
     feeds = feeds_of(case, dtype)
     expected, types = reference(case, feeds), {port.name: type_of(port, dtype) for port in SPECS[case.op].outputs}
-    for outputs in output_subsets(SPECS[case.op]):
+    for outputs in output_subsets(case):
         for name, actual in run(hand_written(case, feeds, outputs), feeds, backend).items():
             assert actual.dtype == types[name].numpy()
             assert_close(actual, expected[name], TOLERANCE[dtype], name)
@@ -113,7 +115,7 @@ def test_written_model_is_valid_and_runs_without_the_plugin(case, dtype):
     values = {name: g.input(name, array.dtype, array.shape) for name, array in feeds.items()}
     results = spec(*(values.get(port.name) for port in spec.inputs), **case.attributes)
     expected = reference(case, feeds)
-    for outputs in output_subsets(spec):
+    for outputs in output_subsets(case):
         model = g.model(**{port.name: y for port, y in zip(spec.outputs, results, strict=True) if port.name in outputs})
         onnx.checker.check_model(model, full_check=True)
         plain = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
@@ -135,7 +137,8 @@ def test_every_subset_of_gradients_matches_finite_differences(case, backend):
             for name, array in feeds.items()
             if is_float(array)
         }
-        for wrt in subsets(list(numeric)) if len(numeric) <= 4 else [*zip(numeric), tuple(numeric)]:
+        choices = subsets(list(numeric)) if len(numeric) <= 4 else [*zip(numeric), tuple(numeric)]
+        for wrt in choices[-1:] if case.costly else choices:
             gradient = ort_ops.grad(model, of=of, wrt=wrt, output_grad=True)
             found = run(gradient, {**feeds, f"{of}_grad": seed}, backend)
             for name in wrt:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ort_ops.errors import GradientError
 from ort_ops.graph import contents, dtypes, idioms
-from ort_ops.graph.idioms import shape_of
+from ort_ops.graph.idioms import reshape_like, shape_of, size_of
 from ort_ops.graph.value import Node, Value
 
 
@@ -54,6 +54,14 @@ class Windows:
     def patches(self, x: Value) -> Value:
         """What each tap of each window sees of [N, C, ...], as [taps, windows, N, C]."""
         return idioms.pad(flatten_image(x).transpose(2, 0, 1), [0], [1], [0])[self.positions()]
+
+    def kernel_gradient(self, image: Value, per_window: Value, kernel: Value, groups: int) -> Value:
+        """One matrix product per tap and group, over all windows of all images."""
+        patches = self.patches(image)
+        taps, rows = size_of(patches, 0), size_of(patches, 1) * size_of(patches, 2)
+        seen = patches.reshape(taps, rows, groups, size_of(kernel, 1)).transpose(0, 2, 1, 3)
+        weights = flatten_image(per_window).transpose(1, 2, 0).reshape(groups, size_of(kernel, 0) / groups, rows)
+        return reshape_like((weights @ seen).transpose(1, 2, 3, 0), kernel)
 
     def spread(self, per_window: Value, kernel: Value, groups: int = 1) -> Value:
         """The transposed convolution, in the size of the image."""

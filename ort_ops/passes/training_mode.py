@@ -1,10 +1,4 @@
-"""Dropout and BatchNormalization as they behave in training.
-
-Both are spelled out in plain arithmetic: ONNX Runtime's Dropout cannot resume its random stream and
-may be optimised away, and its BatchNormalization keeps a biased running variance.
-"""
-
-import numpy as np
+"""Dropout as it behaves in training. ONNX Runtime's own cannot resume its random stream, and may be optimised away."""
 
 from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.value import Node, Value
@@ -20,29 +14,3 @@ def dropout(node: Node, step: Value, seed: int, stream: int) -> list[Value]:
         ratio = idioms.scalar(given.astype(dtypes.DOUBLE))
     y = SEEDED_DROPOUT(x, step, ratio, keys=keys, name=node.name)[0]
     return [y, kept(x, step, ratio, keys)] if len(node.outputs) > 1 else [y]
-
-
-def batch_norm(node: Node, running_mean: Value, running_var: Value) -> tuple[Value, Value, Value]:
-    """The output from the batch's statistics, and the next running mean and unbiased variance."""
-    g, x = node.builder, idioms.widen(node.input(0))
-    rank = idioms.static_rank(x)
-    axes = [0, *range(2, rank)]
-
-    def per_channel(vector: Value) -> Value:
-        return vector.astype(x).reshape(-1, *[1] * (rank - 2))
-
-    mean = x.mean(axes, keepdims=True)
-    centred = x - mean
-    variance = (centred * centred).mean(axes, keepdims=True)
-    gain = per_channel(node.input(1)) / g.Sqrt(variance + node.attribute("epsilon"))
-    output = (centred * gain + per_channel(node.input(2))).astype(node.input(0))
-
-    # The attribute is a float32; its shortest decimal is the number that was meant.
-    rate = 1 - float(str(np.float32(node.attribute("momentum"))))
-    count = idioms.product(g.vector(idioms.size_of(x, 0), idioms.shape_of(x, 2))).astype(x)
-
-    def moved(running: Value, found: Value, defined: Value) -> Value:
-        return g.Where(defined, running + (found.reshape(-1).astype(running) - running) * rate, running)
-
-    unbiased = variance * (count / (count - 1))
-    return output, moved(running_mean, mean, count > 0), moved(running_var, unbiased, count > 1)

@@ -21,6 +21,7 @@ from ort_ops.graph.export import live_nodes
 from ort_ops.graph.operator import ValueCheck
 from ort_ops.graph.value import Node, Value
 from ort_ops.passes import training_mode
+from ort_ops.passes.batch_norm import batch_norm
 from ort_ops.passes.normalise import Program, normalise
 from ort_ops.passes.recognise import recognise
 from ort_ops.passes.splice import release, splice, take_over
@@ -76,7 +77,7 @@ def enter_training_mode(plan: Plan, options: Options) -> dict[Value, Value]:
         if node in plan.batch_norms:
             held = [node.input(3), node.input(4)]
             latest = [statistics[each] if each in statistics else idioms.widen(each) for each in held]
-            output, *moved = training_mode.batch_norm(node, *latest)
+            output, *moved = batch_norm(node, *latest)
             statistics.update(zip(held, moved, strict=True))
             return [output]
         return straight_through(node) if plan.adapters else None

@@ -17,6 +17,7 @@ class Case:
     smooth: bool = True  # whether finite differences apply
     error: str | None = None  # the message, after the node's name
     bad_values: bool = False  # whether only the values show the error
+    costly: bool = False  # whether to try only a few subsets of the outputs, and all the gradients at once
 
     def __str__(self):
         return f"{self.op}-{self.label}"

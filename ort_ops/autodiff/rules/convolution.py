@@ -15,22 +15,13 @@ def sum_per_channel(x: Value) -> Value:
     return sum_to_shape(flatten_image(x), x.builder.vector(size_of(x, 1), 1)).reshape(size_of(x, 1))
 
 
-def _kernel_gradient(geometry: Windows, image: Value, per_window: Value, kernel: Value, groups: int) -> Value:
-    """One matrix product per tap and group, over all windows of all images."""
-    patches = geometry.patches(image)
-    taps, rows = size_of(patches, 0), size_of(patches, 1) * size_of(patches, 2)
-    seen = patches.reshape(taps, rows, groups, size_of(kernel, 1)).transpose(0, 2, 1, 3)
-    weights = flatten_image(per_window).transpose(1, 2, 0).reshape(groups, size_of(kernel, 0) / groups, rows)
-    return reshape_like((weights @ seen).transpose(1, 2, 3, 0), kernel)
-
-
 @rule("Conv")
 def conv(node: Node, dy: Value) -> Gradients:
     x, kernel, groups = node.input(0), node.input(1), node.attribute("group")
     geometry = windows.of_node(node, x, dy, shape_of(kernel, 2))
     return [
         lambda: geometry.spread(dy, kernel, groups),
-        lambda: _kernel_gradient(geometry, x, dy, kernel, groups),
+        lambda: geometry.kernel_gradient(x, dy, kernel, groups),
         lambda: sum_per_channel(dy),
     ]
 
@@ -53,7 +44,7 @@ def conv_transpose(node: Node, dy: Value) -> Gradients:
         after = geometry.covered - geometry.image - geometry.before
         return g.Conv(idioms.pad(dy, geometry.before, after, range(2, 2 + geometry.rank)), kernel, **attributes)
 
-    return [d_x, lambda: _kernel_gradient(geometry, dy, x, kernel, groups), lambda: sum_per_channel(dy)]
+    return [d_x, lambda: geometry.kernel_gradient(dy, x, kernel, groups), lambda: sum_per_channel(dy)]
 
 
 @rule("Col2Im")

@@ -5,7 +5,16 @@ from functools import partial
 
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.value import Node, Value
-from ort_ops.passes.recognise import activations, attention, linear, linear_joins, norms, own_loss
+from ort_ops.passes.recognise import (
+    activations,
+    attention,
+    channels_last,
+    linear,
+    linear_joins,
+    norm_tails,
+    norms,
+    own_loss,
+)
 from ort_ops.passes.recognise.view import View, is_plain
 from ort_ops.passes.splice import splice
 
@@ -15,6 +24,8 @@ Recogniser = Callable[[View, Node], Sequence[Value] | None]
 # Each makes one pass over the graph, and sees what those before it made.
 RECOGNISERS: list[Recogniser] = [
     # Convolutional networks
+    channels_last.channels_last,
+    norm_tails.norm_tails,
 
     # Normalisations and activations
     norms.norm,

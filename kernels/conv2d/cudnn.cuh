@@ -1,0 +1,22 @@
+// Convolutions by cuDNN. An engine is chosen by heuristics, among the deterministic ones, so every run has the same
+// bits.
+#pragma once
+
+#include "common/cuda/device.cuh"
+#include "conv2d/operator.h"
+
+namespace ort_ops::cudnn {
+
+// Which of the three tensors is computed from the other two.
+enum class Result { kImage, kFilter, kOutput };
+
+// All are channels-last, the filter too.
+struct Tensors {
+  ElementType type;
+  const void *image, *filter, *output;
+};
+
+// Queues the work on `stream`. Returns false if cuDNN has no engine for it. The padding must be equal on both sides.
+bool run(Cuda& call, cudaStream_t stream, const Convolution& conv, Result result, const Tensors& tensors);
+
+}  // namespace ort_ops::cudnn

@@ -1,0 +1,177 @@
+"""Moves convolutional networks to channels-last operators.
+
+Each converted node ends in a Transpose back to ONNX's layout. The next one reads what lies behind that, so only the
+Transposes at the borders of a region stay alive.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ort_ops.autodiff import windows
+from ort_ops.errors import GradientError, InputError
+from ort_ops.graph import contents, dtypes, idioms
+from ort_ops.graph.idioms import shape_of, size_of, static_rank
+from ort_ops.graph.value import Node, Value
+from ort_ops.ops.batch_norm import BATCH_NORM
+from ort_ops.ops.conv2d import CONV_2D
+from ort_ops.ops.max_pool2d import MAX_POOL_2D
+from ort_ops.ops.sum_to_shape import sum_to_shape
+from ort_ops.passes.batch_norm import BORDER, first_order, last_order, normalise_rows, to_first
+from ort_ops.passes.recognise.view import View, made_by, number
+
+_FEW_CHANNELS = 4  # Conv2d copies such images anyway, and so reads either layout
+_ELEMENTWISE = """Abs Add Cast Celu Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Max Min Mish Mul Neg
+    PRelu Pow Relu Selu Sigmoid Softplus Softsign Sub Sum Tanh""".split()
+
+
+def _behind(value: Value | None) -> Value | None:
+    """The channels-last form of a value that has one."""
+    node = made_by(value, "Transpose")
+    return node.input(0) if node is not None and node.name == BORDER else None
+
+
+def _to_last(value: Value, rank: int) -> Value:
+    """The value, as it broadcasts to this rank, with channels last."""
+    if value.rank == rank and (found := _behind(value)) is not None:
+        return found
+    if value.rank != rank:
+        value = value.builder.Unsqueeze(value, list(range(rank - static_rank(value))))
+    if (node := made_by(value, "Transpose")) and node.attribute("perm") == list(first_order(rank)):
+        return node.input(0)
+    return value.transpose(*last_order(rank))
+
+
+def _spacing(node: Node, kernel: Value) -> dict[str, Any] | None:
+    """The node's window as attributes for two axes, where its padding is known. One axis becomes the width."""
+    geometry = windows.of_node(node, node.input(0), node.output, kernel)
+    after = geometry.after
+    if node.attribute("ceil_mode"):
+        after = node.builder.Max(geometry.covered - geometry.image - geometry.before, 0)
+    sides, missing = [contents.integers(side) for side in (geometry.before, after)], 2 - geometry.rank
+    if sides[0] is None or sides[1] is None:
+        return None
+    return {
+        "strides": [1] * missing + geometry.strides,
+        "dilations": [1] * missing + geometry.dilations,
+        "pads": [amount for side in sides for amount in [0] * missing + side],
+    }
+
+
+def _on_images(x: Value, function: Callable[[Value], Value]) -> Value:
+    g = x.builder
+    return function(x) if x.rank == 4 else g.Squeeze(function(g.Unsqueeze(x, [1])), [1])
+
+
+def _is_image(x: Value) -> bool:
+    return x.rank in (3, 4) and x.dtype in dtypes.FLOATS
+
+
+def _is_zero(bias: Value) -> bool:
+    if node := made_by(bias, "ConstantOfShape"):
+        return node.attribute("value") is None or not node.attribute("value").numpy().any()
+    if node := made_by(bias, "Expand", "Cast", "CastLike"):
+        return _is_zero(node.input(0))
+    return number(bias) == 0
+
+
+def _conv(node: Node) -> Value | None:
+    g, x, w, bias = node.builder, node.input(0), idioms.widen(node.input(1)), node.optional(2)
+    if not _is_image(x) or w.shape is None or w.rank != x.rank or not (spacing := _spacing(node, shape_of(w, 2))):
+        return None
+    group, rank = node.attribute("group"), static_rank(x)
+    is_thin = rank == 4 and group == 1 and w.shape[1] in range(_FEW_CHANNELS + 1)
+    as_it_is = is_thin and _behind(x) is None and not made_by(x, "Transpose")
+    weights = w if rank == 4 else g.Unsqueeze(w, [2])
+    attributes = {"name": node.name, "group": group, "channels_first": int(as_it_is), **spacing}
+    y = _on_images(x if as_it_is else _to_last(x, rank), lambda image: CONV_2D(image, weights, **attributes)[0])
+    return to_first(y if bias is None or _is_zero(bias) else BATCH_NORM(y, None, idioms.widen(bias))[0])
+
+
+def _max_pool(node: Node) -> Value | None:
+    x, kernel = node.input(0), node.attribute("kernel_shape")
+    if not _is_image(x) or not (spacing := _spacing(node, node.builder.vector(kernel))):
+        return None
+    attributes = {"name": node.name, "kernel_shape": [1, *kernel][-2:], **spacing}
+    return to_first(_on_images(_to_last(x, static_rank(x)), lambda image: MAX_POOL_2D(image, **attributes)[0]))
+
+
+def _frozen_norm(node: Node) -> Value | None:
+    x = node.input(0)
+    rows = x if x.rank == 2 else _behind(x)
+    if rows is None or node.attribute("training_mode"):
+        return None
+    return to_first(normalise_rows(node, rows, node.input(3), node.input(4)))
+
+
+def _mean(node: Node) -> Value | None:
+    if (x := _behind(node.input(0))) is None or x.dtype not in dtypes.FLOATS:
+        return None
+    g, rank = node.builder, static_rank(x)
+    if node.op_type == "ReduceMean":
+        axes = contents.integers(node.optional(1))
+        if not axes or sorted(axis % rank for axis in axes) != list(range(2, rank)):
+            return None
+    wide, ones = idioms.widen(x), [1] * (rank - 2)
+    total = sum_to_shape(wide, g.vector(size_of(x, 0), ones, size_of(x, -1)))
+    mean = (total / idioms.product(shape_of(x, 1, -1)).astype(wide)).astype(x)
+    if not node.attribute("keepdims", 1):
+        return g.Squeeze(mean, list(range(1, rank - 1)))
+    return to_first(mean)
+
+
+def _elementwise(node: Node) -> Value | None:
+    rank, given = node.output.rank, [value for value in node.inputs if value is not None]
+    if rank is None or not any(value.rank == rank and _behind(value) is not None for value in given):
+        return None
+    if any(value.shape is None for value in given):
+        return None
+    attributes: dict[str, Any] = dict(node.attributes)
+    if node.op_type == "Concat":
+        attributes["axis"] = last_order(rank).index(node.attribute("axis") % rank)
+
+    def moved(value: Value | None) -> Value | None:
+        is_number = value is None or (value.rank != rank and set(value.shape or ()) <= {1})
+        return value if value is None or is_number else _to_last(value, rank)
+
+    return to_first(node.builder.node(node.op_type, [*map(moved, node.inputs)], attributes, name=node.name).output)
+
+
+def _transpose(node: Node) -> Value | None:
+    x = _behind(node.input(0))
+    return x if x is not None and node.attribute("perm") == list(last_order(static_rank(x))) else None
+
+
+def _shape(node: Node) -> Value | None:
+    if (x := _behind(node.input(0))) is None:
+        return None
+    axes = first_order(static_rank(x))[node.attribute("start") : node.attribute("end")]
+    return shape_of(x)[node.builder.vector(axes)]
+
+
+def _cast_like(node: Node) -> Value | None:
+    like = _behind(node.input(1))
+    return None if like is None else node.input(0).astype(like)
+
+
+_CONVERTERS: dict[str, Callable[[Node], Value | None]] = {
+    **dict.fromkeys([*_ELEMENTWISE, "Concat"], _elementwise),
+    "BatchNormalization": _frozen_norm,
+    "CastLike": _cast_like,
+    "Conv": _conv,
+    "GlobalAveragePool": _mean,
+    "MaxPool": _max_pool,
+    "ReduceMean": _mean,
+    "Shape": _shape,
+    "Transpose": _transpose,
+}
+
+
+def channels_last(view: View, node: Node) -> Sequence[Value] | None:
+    if node.domain or node.op_type not in _CONVERTERS or len(node.outputs) > 1:
+        return None
+    # A window that our operators refuse is left to ONNX Runtime.
+    with suppress(GradientError, InputError):
+        if (result := _CONVERTERS[node.op_type](node)) is not None:
+            return [result]
+    return None
