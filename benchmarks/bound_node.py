@@ -11,13 +11,14 @@ from onnx import helper, numpy_helper
 import ort_ops
 from benchmarks.kernel_cases import Problem
 from benchmarks.plain_graphs import plain_model
+from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN
+from ort_ops.graph.registry import OPERATORS
 
 ONNX_TYPES = {
     torch.float32: onnx.TensorProto.FLOAT,
     torch.float16: onnx.TensorProto.FLOAT16,
     torch.int64: onnx.TensorProto.INT64,
 }
-PUBLIC = {"SmoothL1Loss", "ModifiedHuberLoss", "ElementwiseMul", "SequenceExpand"}
 
 
 class CountingAllocator:
@@ -48,7 +49,7 @@ def model_of(problem: Problem, inputs: dict[str, torch.Tensor], outputs: dict[st
         return [helper.make_tensor_value_info(name, ONNX_TYPES[t.dtype], list(t.shape)) for name, t in tensors.items()]
 
     constants = [] if problem.host_input is None else [numpy_helper.from_array(problem.host_input, "constant")]
-    domain = "ai.ort_ops" if problem.op in PUBLIC else "ai.ort_ops.internal"
+    domain = DOMAIN if (DOMAIN, problem.op) in OPERATORS else INTERNAL_DOMAIN
     node = helper.make_node(problem.op, [*inputs, *(c.name for c in constants)], problem.outputs, domain=domain)
     node.attribute.extend(helper.make_attribute(*item) for item in problem.attributes.items())
     graph = helper.make_graph([node], problem.op, described(inputs), described(outputs), constants)

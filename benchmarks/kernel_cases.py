@@ -20,13 +20,14 @@ class Problem:
     formula: Callable[..., list[Tensor]]  # of `arguments`; also the one that is compiled
     arguments: list[Tensor]
     outputs: tuple[str, ...] = ("out",)  # "" for an unwanted one
-    attributes: dict[str, int] = field(default_factory=dict)
+    attributes: dict[str, int | str] = field(default_factory=dict)
     host_input: np.ndarray | None = None  # follows `inputs`
     unread: tuple[int, ...] = ()  # inputs whose elements the result does not depend on
     other_eager: Formula | None = None  # eager's time is the better of the two
+    spared_bytes: int = 0  # of the other inputs, what need not be read
 
     def input_bytes(self) -> int:
-        return sum(tensor.nbytes for i, tensor in enumerate(self.inputs) if i not in self.unread)
+        return sum(tensor.nbytes for i, tensor in enumerate(self.inputs) if i not in self.unread) - self.spared_bytes
 
 
 @dataclass

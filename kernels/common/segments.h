@@ -15,8 +15,24 @@ struct Segments {
   int64_t count, rows, width;
 };
 
+// A summary of some rows that is a plain sum.
+template <class A>
+struct Total {
+  A value;
+
+  ORT_OPS_HOST_DEVICE static Total none() { return {0}; }
+  ORT_OPS_HOST_DEVICE Total with(Total other) const { return {value + other.value}; }
+};
+
 // Fails on the first bad one of `count` + 1 offsets in host memory.
 void check_offsets(const int64_t* offsets, int64_t count, int64_t rows);
+
+// The sequences of `rows` rows that are like those of `like`. Fails on bad shapes, and on bad offsets if `on_host`.
+Segments segments_of(const Tensor& like, int64_t rows, const Tensor& offsets, bool on_host);
+Segments segments_of(const Tensor& x, const Tensor& offsets, bool on_host);
+
+// The value of an input that stands for a tensor's row count.
+int64_t stated_rows(const Tensor& rows);
 
 constexpr const char* kLengthsAdvice = "Are these lengths? Use ort_ops.offsets(lengths).";
 

@@ -45,11 +45,7 @@ struct SequenceExpandGrad {
   template <class T, class Device>
   void run(Device& call) const {
     const Tensor d_out = call.input(0), offsets = call.input(1);
-    d_out.require_rank_at_least(1);
-    offsets.require_rank(1);
-    if (offsets.rows() == 0) fail("Offsets is empty, but needs at least the entry 0.");
-    const Segments segments{offsets.data<int64_t>(), offsets.rows() - 1, d_out.rows(), d_out.row_size()};
-    if (Device::kIsHost) check_offsets(segments.offsets, segments.count, segments.rows);
+    const Segments segments = segments_of(d_out, offsets, Device::kIsHost);
     const Shape shape = d_out.shape_with_rows(segments.count);
     T* dx = call.template output<T>(0, shape);
     if (element_count(shape) > 0) sum_segments(call, segments, d_out.data<T>(), dx);

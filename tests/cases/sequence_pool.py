@@ -38,4 +38,3 @@ CASES = [
     Case(OP, "too-far", [ROWS, integers([0, 9])], {"mode": "max"}, error=TOO_FAR, bad_values=True),
     Case(f"{OP}Grad", "too-far", [normal(1), integers([0, 9]), integers(5)], error=TOO_FAR, bad_values=True),
 ]
-CASES = [case for case in CASES if case.error is None]  # the messages come from kernels

@@ -31,4 +31,3 @@ CASES = [
         for label, (bounds, repeats, message) in _BAD_VALUES.items()
     ),
 ]
-CASES = [case for case in CASES if case.error is None]  # the messages come from kernels

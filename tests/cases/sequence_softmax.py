@@ -17,4 +17,3 @@ CASES = [
     Case(f"{OP}Grad", "matrix", [normal(4, 2), normal(4, 2), integers([0, 3, 3, 4])]),
     Case(OP, "decrease", [normal(5), integers([0, 9, 1, 5])], error=DECREASE, bad_values=True),
 ]
-CASES = [case for case in CASES if case.error is None]  # the messages come from kernels

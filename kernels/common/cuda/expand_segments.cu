@@ -178,19 +178,6 @@ __global__ void __launch_bounds__(kThreads) expand_kernel(ExpandPlan plan, const
   }
 }
 
-// The last sequence in [low, high] that starts at or before `row`.
-__device__ __forceinline__ uint32_t search(const int64_t* offsets, uint32_t low, uint32_t high, int64_t row) {
-  while (low < high) {
-    const uint32_t middle = high - (high - low) / 2;
-    if (__ldg(offsets + middle) <= row) {
-      low = middle;
-    } else {
-      high = middle - 1;
-    }
-  }
-  return low;
-}
-
 // For rows of one small unit, where a table entry per row would outweigh the row. The table here has an entry per
 // strip of rows, which lets a block take enough rows to hide its search.
 template <class Unit>

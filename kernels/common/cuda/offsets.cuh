@@ -23,4 +23,17 @@ __device__ __forceinline__ int64_t find_sequence_as_warp(const Segments& segment
   return first;
 }
 
+// The last sequence in [low, high] that starts at or before `row`.
+__device__ __forceinline__ uint32_t search(const int64_t* offsets, uint32_t low, uint32_t high, int64_t row) {
+  while (low < high) {
+    const uint32_t middle = high - (high - low) / 2;
+    if (__ldg(offsets + middle) <= row) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return low;
+}
+
 }  // namespace ort_ops::cuda

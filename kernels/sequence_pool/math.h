@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cmath>
+
+#include "common/types.h"
+
+namespace ort_ops {
+
+enum class PoolMode { kSum, kMean, kSqrt, kFirst, kLast, kMax };
+
+struct Pooling {
+  PoolMode mode;
+  float pad_value;
+
+  ORT_OPS_HOST_DEVICE bool takes_one_row() const { return mode == PoolMode::kFirst || mode == PoolMode::kLast; }
+  ORT_OPS_HOST_DEVICE bool divides() const { return mode == PoolMode::kMean || mode == PoolMode::kSqrt; }
+  ORT_OPS_HOST_DEVICE int64_t row_taken(int64_t begin, int64_t end) const { return mode == PoolMode::kFirst ? begin : end - 1; }
+
+  // What the sum of a sequence, or its gradient, is divided by.
+  template <class A>
+  ORT_OPS_HOST_DEVICE A divisor(int64_t length) const {
+    const A count = static_cast<A>(length);
+    return mode == PoolMode::kMean ? count : mode == PoolMode::kSqrt ? std::sqrt(count) : 1;
+  }
+};
+
+// Whether a later value takes over as the maximum. NaN beats every number, and a tie goes to the earlier one.
+template <class A>
+ORT_OPS_HOST_DEVICE bool beats(A later, A earlier) {
+  return !(later <= earlier) & (earlier == earlier);
+}
+
+template <class A>
+struct Maximum {
+  A value;
+
+  ORT_OPS_HOST_DEVICE static Maximum none() { return {-INFINITY}; }
+  ORT_OPS_HOST_DEVICE Maximum with(Maximum other) const { return {beats(other.value, value) ? other.value : value}; }
+};
+
+// The maximum of some rows, and the first place that has it.
+template <class A, class Place>
+struct Leader {
+  A value;
+  Place place;
+
+  ORT_OPS_HOST_DEVICE static Leader none() { return {-INFINITY, ~Place{0}}; }
+  ORT_OPS_HOST_DEVICE Leader with(Leader other) const {
+    return beats(other.value, value) || (other.place < place && !beats(value, other.value)) ? other : *this;
+  }
+};
+
+}  // namespace ort_ops
