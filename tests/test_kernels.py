@@ -19,10 +19,11 @@ import pytest
 from onnx import helper
 
 import ort_ops
+from ort_ops.graph.registry import OPERATORS
 
 FLOATS = [np.dtype(t) for t in (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)]
-PUBLIC = {"SmoothL1Loss", "ModifiedHuberLoss", "ElementwiseMul", "SequenceExpand"}
-HOST_INPUTS = {("SumToShape", 1), ("IndexAdd", 2)}
+PUBLIC = {name for domain, name in OPERATORS if domain == "ai.ort_ops"}
+HOST_INPUTS = {("SumToShape", 1), ("IndexAdd", 2), ("SequencePoolGrad", 2), ("SequenceRepeatGrad", 3)}
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 POISON, FENCE = 0x7B, 64
 
