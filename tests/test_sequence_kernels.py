@@ -133,7 +133,9 @@ def every_operator(offsets, rows, width):
 def test_same_bits_on_every_run_and_thread_count(device):
     offsets = offsets_of(lengths_of("geometric", 100_000))
     for op, inputs, shape, attributes in every_operator(offsets, offsets[-1], 3):
-        results = {run(device, op, inputs, [shape], threads=threads, **attributes)[0].tobytes() for threads in (1, 2, 5)}
+        results = {
+            run(device, op, inputs, [shape], threads=threads, **attributes)[0].tobytes() for threads in (1, 2, 5)
+        }
         assert len(results) == 1, op
 
 

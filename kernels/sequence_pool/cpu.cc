@@ -98,7 +98,8 @@ struct MaxGradient {
   }
 
   // Row numbers are held as values, so that they share the maxima's vectors.
-  static void find_winners(const A* __restrict scores, int rows, int columns, A* __restrict maxima, A* __restrict winners) {
+  static void find_winners(const A* __restrict scores, int rows, int columns, A* __restrict maxima,
+                           A* __restrict winners) {
     if (columns == 1) {
       Pool<A, Maximum<A>>::fold(scores, rows, 1, maxima);
       *winners = std::find_if(scores, scores + rows, [&](A score) { return !beats(*maxima, score); }) - scores;

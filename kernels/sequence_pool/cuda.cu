@@ -1,4 +1,6 @@
-#include "common/cuda/segment_reduce.cuh"
+// A tile writes the sequences that lie within it, and a second kernel those that cross its edges.
+#include "common/cuda/segment_staging.cuh"
+#include "common/cuda/segment_summaries.cuh"
 #include "common/registry.h"
 #include "sequence_pool/operator.h"
 
@@ -6,169 +8,119 @@ namespace ort_ops {
 namespace cuda {
 namespace {
 
-// Each piece leaves its summary in its last row, from where the sequences that end in the tile are written.
-template <class A, class Result>
-struct Pool {
-  static constexpr int kInputs = 1, kRows = kRunRows<A>, kBlocks = 4;
-  static constexpr bool kRewrites = false;
-  using Tile = cuda::Tile<A, kRows>;
-  using Summary = Result;
-  struct Memory {};
+constexpr int kTakeThreads = 256;
 
-  const void* inputs[kInputs];
-  void* out;
-  Pooling pooling;
+template <class A, class Summary>
+__global__ void __maxnreg__(40) pool_tiles(const __grid_constant__ Tiling plan, Pooling pooling,
+                                           Partials<Summary> partials, const void* x, void* out) {
+  __shared__ RunScan<Summary, false> scan;
+  const Tile<A, kRunRows<A>> tile(plan, blockIdx.x, 1);
+  if (tile.facts.columns <= 0) return;
+  const bool valid = load_tile(tile, {x});
 
-  __device__ Memory summarise(const Tile&, Run<A, kRows> run, Pieces<Summary>& pieces) const {
-    Summary summary{};
-    run = run.afresh();
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const Summary next{run[i]};
-      summary = run.piece_starts_at(i) ? next : summary.with(next);
-      if (run.piece_ends_at(i)) run[i] = summary.value;
-    }
-    pieces = {{run[run.head_end()]}, summary};
-    return {};
+  // Each sequence's summary goes to its last row.
+  const auto run = tile.my_run();
+  Summary summary{};
+  run.down([&](int, A value, A& slot, bool first, bool last) {
+    summary = first ? Summary{value} : summary.with({value});
+    if (last) slot = summary.value;
+  });
+  scan.fill(tile, run, {{}, summary});
+  A& head = run[run.head_end()];
+  if (!run.starts && tile.run > 0) head = scan.downs[tile.thread - tile.pitch()].with({head}).value;
+  __syncthreads();
+  if (!tile.has_column()) return;
+
+  const uint32_t count = tile.endings();
+  if (tile.run == plan.runs - 1) partials.tails[tile.place_in(tile.facts.index)] = scan.downs[tile.thread];
+  if (tile.run == 0) {
+    partials.heads[tile.place_in(tile.facts.index)] = {
+        valid && count > 0 && tile.facts.top.is_crossed() ? tile.at(tile.bounds_of(0).end - 1) : not_a_number<A>()};
   }
-
-  __device__ void finish(const Tile&, Run<A, kRows> run, Memory, Pieces<Summary> wholes) const {
-    run[run.head_end()] = wholes.head.value;
-  }
-
-  __device__ void write(const Tile& tile, bool valid) const {
-    __syncthreads();
-    with_type<A>(tile.plan.type, [&](auto type) {
-      using T = decltype(type);
-      const auto write_one = [&](int64_t place, Bounds bounds, bool) {
-        A value = valid ? pooling.pad_value : not_a_number<A>();
-        if (valid && bounds.begin < bounds.end) {
-          value = tile.at(bounds.end - 1 - tile.first_row);
-          if (pooling.divides()) value /= pooling.divisor<A>(bounds.end - bounds.begin);
-        }
-        static_cast<T*>(out)[place] = narrow<T>(value);
-      };
-      tile.for_sequences(tile.next, [](int64_t) { return false; }, write_one);
+  with_type<A>(plan.type, [&](auto type) {
+    using T = decltype(type);
+    T* column = static_cast<T*>(out) + tile.place_in(tile.facts.top.sequence);
+    const A fallback = valid ? pooling.pad_value : not_a_number<A>();
+    const auto fetch = [&](uint32_t i) { return tile.bounds_of(i); };
+    in_batches(tile.run, plan.runs, count, fetch, [&](uint32_t i, Bounds bounds) {
+      A value = fallback;
+      if (valid && bounds.begin != bounds.end) {
+        value = tile.at(bounds.end - 1);
+        if (pooling.divides()) value = pooling.divided(value, static_cast<uint32_t>(bounds.end) - bounds.begin);
+      }
+      column[i * plan.segments.width] = narrow<T>(value);
     });
-  }
-};
+  });
+}
 
-template <class A>
-__global__ void take_one_row(Segments segments, Pooling pooling, ElementType type, Divisor<int64_t> width, const void* x, void* out) {
-  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+// After the blocks for long sequences, there is a thread for each column of each edge.
+template <class A, class Summary>
+__global__ void __launch_bounds__(kLongThreads)
+    pool_across_edges(Tiling plan, Pooling pooling, Partials<Summary> partials, LongBlocks long_blocks,
+                      Divisor<int64_t> width, void* out) {
+  const auto store = [&](const Edge& edge, int64_t column, Summary summary) {
+    const int64_t* offsets = plan.segments.offsets + edge.sequence;
+    const A value = pooling.divides() ? pooling.divided(summary.value, offsets[1] - offsets[0]) : summary.value;
+    with_type<A>(plan.type, [&](auto type) {
+      static_cast<decltype(type)*>(out)[edge.sequence * width.value() + column] = narrow<decltype(type)>(value);
+    });
+  };
+  if (blockIdx.x < long_blocks.count) return summarise_long_sequence(plan, partials, long_blocks, store);
+  const int64_t place = int64_t{blockIdx.x - long_blocks.count} * kLongThreads + threadIdx.x;
+  int64_t tile = place;
+  const int64_t column = width.split(tile);
+  if (tile >= plan.tiles.value()) return;
+  const Edge edge = plan.edges[tile];
+  if (!edge.is_crossed() || edge.is_long() || edge.last_tile != tile) return;
+  Summary summary = partials.heads[place];
+  in_batches(
+      edge.first_tile, 1, edge.last_tile, [&](uint32_t i) { return partials.tails[i * width.value() + column]; },
+      [&](uint32_t, Summary tail) { summary = summary.with(tail); });
+  store(edge, column, summary);
+}
+
+template <class Summary, class T>
+void pool_by(Cuda& call, const Segments& segments, Pooling pooling, const T* x, T* out) {
+  using A = Wide<T>;
+  Tiling plan(segments, kElementType<T>, kRunRows<A>, {x});
+  const int64_t size = plan.tiles.value() * segments.width;
+  const Partials<Summary> partials{call.scratch<Summary>(size), call.scratch<Summary>(size)};
+  plan.prepare(call);
+  call.launch_with_shared(pool_tiles<A, Summary>, plan.jobs, plan.threads, plan.shared_bytes(1), plan, pooling,
+                          partials, x, out);
+  if (plan.tiles.value() == 1) return;
+  const LongBlocks long_blocks(plan);
+  call.launch(pool_across_edges<A, Summary>, long_blocks.count + ceil_div(size, kLongThreads), kLongThreads, plan,
+              pooling, partials, long_blocks, segments.width, out);
+}
+
+// Values are only copied, so a unit is an element or a whole pack.
+template <class Unit>
+__global__ void take_one_row(Segments segments, Pooling pooling, Divisor<int64_t> width, Unit pad, Unit nan,
+                             const Unit* x, Unit* out) {
+  const int64_t index = int64_t{blockIdx.x} * kTakeThreads + threadIdx.x;
   int64_t sequence = index;
   const int64_t column = width.split(sequence);
   if (sequence >= segments.count) return;
   const uint64_t begin = segments.offsets[sequence], end = segments.offsets[sequence + 1];
   const bool valid = has_valid_ends(segments) & (begin <= end) & (end <= segments.rows);
-  const int64_t source = pooling.row_taken(begin, end) * segments.width + column;
-  with_type<A>(type, [&](auto element) {
-    using T = decltype(element);
-    const T fallback = narrow<T>(valid ? pooling.pad_value : not_a_number<A>());
-    static_cast<T*>(out)[index] = valid && begin < end ? static_cast<const T*>(x)[source] : fallback;
-  });
+  out[index] = !valid ? nan : begin == end ? pad : x[pooling.row_taken(begin, end) * width.value() + column];
 }
 
-// Puts each sequence's row of `pooled` in the last row of each of its pieces. Needs a barrier before and after.
-template <class Tile>
-__device__ __forceinline__ void hand_to_pieces(const Tile& tile, Pooling pooling, const void* pooled) {
-  using A = typename Tile::A;
-  constexpr int kRows = Tile::kRows;
-  with_type<A>(tile.plan.type, [&](auto type) {
-    using T = decltype(type);
-    const auto hand_over = [&](int64_t, Bounds bounds, T given) {
-      const int begin = greater(bounds.begin - tile.first_row, 0), end = lesser(bounds.end - tile.first_row, tile.rows);
-      if (begin >= end) return;
-      A value = widen(given);
-      if (pooling.divides()) value /= pooling.divisor<A>(bounds.end - bounds.begin);
-      tile.at(end - 1) = value;
-#pragma unroll 1
-      for (int row = static_cast<unsigned>(begin) / kRows * kRows + kRows; row < end; row += kRows) tile.at(row - 1) = value;
-    };
-    tile.for_sequences(tile.last() + 1, [&](int64_t place) { return static_cast<const T*>(pooled)[place]; }, hand_over);
-  });
+template <class Unit, class T>
+void take_in_units(Cuda& call, const Segments& segments, Pooling pooling, const T* x, T* out) {
+  const auto filled = [](Wide<T> value) {
+    T values[sizeof(Unit) / sizeof(T)];
+    for (T& each : values) each = narrow<T>(value);
+    Unit unit;
+    memcpy(&unit, values, sizeof(Unit));
+    return unit;
+  };
+  const int64_t width = segments.width * sizeof(T) / sizeof(Unit);
+  call.launch(take_one_row<Unit>, ceil_div(segments.count * width, kTakeThreads), kTakeThreads, segments, pooling,
+              width, filled(pooling.pad_value), filled(not_a_number<Wide<T>>()), reinterpret_cast<const Unit*>(x),
+              reinterpret_cast<Unit*>(out));
 }
-
-// Moves each piece's value to the last of its rows that has a bit in `chosen`, and clears the other rows.
-template <class A, int kRows>
-__device__ __forceinline__ void send_to_one_row(Run<A, kRows> run, uint64_t chosen) {
-  A value = 0;
-  run = run.afresh();
-#pragma unroll
-  for (int i = kRows - 1; i >= 0; --i) {
-    if (run.piece_ends_at(i)) value = run[i];
-    const bool is_chosen = chosen & uint64_t{1} << i;
-    run[i] = is_chosen ? value : 0;
-    value = is_chosen ? 0 : value;
-  }
-}
-
-template <class A>
-__global__ void __launch_bounds__(kMostTileThreads, 4)
-    spread_tiles(const __grid_constant__ Tiling plan, Pooling pooling, const void* pooled, void* out) {
-  constexpr int kRows = kRunRows<A>;
-  const Tile<A, kRows> tile(plan, blockIdx.x, 1);
-  if (tile.columns <= 0) return;
-  if (__syncthreads_and(tile.mark())) {
-    hand_to_pieces(tile, pooling, pooled);
-    auto run = tile.my_run(tile.bounds_of(tile.first).begin == tile.first_row);
-    __syncthreads();
-    if (pooling.takes_one_row()) {
-      const uint64_t cuts = run.cuts;
-      send_to_one_row(run, pooling.mode == PoolMode::kFirst ? cuts << 1 | run.starts : cuts | uint64_t{run.ends} << (kRows - 1));
-    } else {
-      A value = 0;
-      run = run.afresh();
-#pragma unroll
-      for (int i = kRows - 1; i >= 0; --i) {
-        if (run.piece_ends_at(i)) value = run[i];
-        run[i] = value;
-      }
-    }
-  } else {
-    fill_with_nan(tile);
-  }
-  store_tile(tile, out);
-}
-
-template <class A>
-struct MaxGradient {
-  static constexpr int kInputs = 1, kRows = kRunRows<A>, kBlocks = 3;
-  static constexpr bool kRewrites = true;
-  using Tile = cuda::Tile<A, kRows>;
-  using Summary = Leader<A, Word<A>>;  // its place is the number of a run
-
-  const void* inputs[kInputs];
-  const void* d_out;
-  void* dx;
-
-  __device__ static Word<A> number(const Tile& tile) { return Word<A>(tile.index) * tile.plan.runs + tile.run; }
-
-  // Returns a bit for each row that beats all before it in its piece.
-  __device__ uint64_t summarise(const Tile& tile, Run<A, kRows> run, Pieces<Summary>& pieces) const {
-    uint64_t records = 0;
-    A best = 0;
-    run = run.afresh();
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const A value = run[i];
-      if (run.piece_starts_at(i) | beats(value, best)) best = value, records |= uint64_t{1} << i;
-    }
-    const int head_best = 63 - __clzll(records & ((uint64_t{2} << run.head_end()) - 1));
-    pieces = {{run[head_best], number(tile)}, {best, number(tile)}};
-    return records;
-  }
-
-  __device__ void finish(const Tile& tile, Run<A, kRows> run, uint64_t records, Pieces<Summary> wholes) const {
-    if (wholes.head.place != number(tile)) records &= ~uint64_t{1} << run.head_end();
-    if (wholes.tail.place != number(tile)) records &= (uint64_t{1} << run.tail_start()) - 1;
-    hand_to_pieces(tile, {PoolMode::kMax}, d_out);
-    __syncthreads();
-    send_to_one_row(run, records);
-  }
-
-  __device__ void write(const Tile& tile, bool) const { store_tile(tile, dx); }
-};
 
 }  // namespace
 }  // namespace cuda
@@ -176,31 +128,14 @@ struct MaxGradient {
 template <class T>
 void pool(Cuda& call, const Segments& segments, Pooling pooling, const T* x, T* out) {
   using namespace cuda;
-  using A = Wide<T>;
+  auto method = pooling.mode == PoolMode::kMax ? pool_by<Maximum<Wide<T>>, T> : pool_by<Total<Wide<T>>, T>;
   if (pooling.takes_one_row()) {
-    call.launch(take_one_row<A>, ceil_div(segments.count * segments.width, 256), 256, segments, pooling, kElementType<T>, segments.width, x, out);
-  } else if (pooling.mode == PoolMode::kMax) {
-    reduce_segments<T>(call, segments, Pool<A, Maximum<A>>{{x}, out, pooling}, {x});
-  } else {
-    reduce_segments<T>(call, segments, Pool<A, Total<A>>{{x}, out, pooling}, {x});
+    method = segments.width % kPackSize<T> == 0 && is_aligned(x) && is_aligned(out) ? take_in_units<uint4, T>
+                                                                                    : take_in_units<T, T>;
   }
+  method(call, segments, pooling, x, out);
 }
 
-template <class T>
-void spread_pooled(Cuda& call, const Segments& segments, Pooling pooling, const T* d_out, T* dx) {
-  using namespace cuda;
-  Tiling plan(segments, kElementType<T>, kRunRows<Wide<T>>, {dx});
-  plan.prepare(call);
-  call.launch_with_shared(spread_tiles<Wide<T>>, plan.jobs, plan.threads, plan.shared_bytes(1), plan, pooling, d_out, dx);
-}
-
-template <class T>
-void spread_to_maxima(Cuda& call, const Segments& segments, const T* d_out, const T* x, T* dx) {
-  using namespace cuda;
-  if (segments.rows / kRunRows<float> >= UINT32_MAX - kMostTileThreads) fail("X has too many rows for CUDA.");
-  reduce_segments<T>(call, segments, MaxGradient<Wide<T>>{{x}, d_out, dx}, {x, dx});
-}
-
-static const Registration<Cuda, SequencePool, SequencePoolGrad, SequenceMaxGrad> registration;
+static const Registration<Cuda, SequencePool> registration;
 
 }  // namespace ort_ops

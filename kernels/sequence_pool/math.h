@@ -14,7 +14,9 @@ struct Pooling {
 
   ORT_OPS_HOST_DEVICE bool takes_one_row() const { return mode == PoolMode::kFirst || mode == PoolMode::kLast; }
   ORT_OPS_HOST_DEVICE bool divides() const { return mode == PoolMode::kMean || mode == PoolMode::kSqrt; }
-  ORT_OPS_HOST_DEVICE int64_t row_taken(int64_t begin, int64_t end) const { return mode == PoolMode::kFirst ? begin : end - 1; }
+  ORT_OPS_HOST_DEVICE int64_t row_taken(int64_t begin, int64_t end) const {
+    return mode == PoolMode::kFirst ? begin : end - 1;
+  }
 
   // What the sum of a sequence, or its gradient, is divided by.
   template <class A>
@@ -22,6 +24,16 @@ struct Pooling {
     const A count = static_cast<A>(length);
     return mode == PoolMode::kMean ? count : mode == PoolMode::kSqrt ? std::sqrt(count) : 1;
   }
+
+#ifdef __CUDACC__
+  // Exact division takes several times the instructions, for two bits at most.
+  template <class A, class Int>
+  __device__ A divided(A value, Int length) const {
+    const A count = static_cast<A>(length);
+    if constexpr (sizeof(A) == 8) return value / divisor<A>(length);
+    return mode == PoolMode::kMean ? __fdividef(value, count) : value * rsqrtf(count);
+  }
+#endif
 };
 
 // Whether a later value takes over as the maximum. NaN beats every number, and a tie goes to the earlier one.

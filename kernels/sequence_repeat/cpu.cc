@@ -58,7 +58,8 @@ void write_repeated_offsets(Cpu& call, const Copies& copies, int64_t count, int6
   const auto start_of = [&](int64_t sequence) { return copies.first_sequence(sequence); };
   call.parallel_for(count, 1, [&](int64_t begin, int64_t end) {
     for_parts(copies.segments.count, begin, end, start_of, [&](int64_t sequence, int64_t from, int64_t to) {
-      const int64_t first_row = copies.first_row(sequence), length = copies.length_of(sequence), first = start_of(sequence);
+      const int64_t first_row = copies.first_row(sequence), length = copies.length_of(sequence),
+                    first = start_of(sequence);
       for (int64_t i = from; i < to; ++i) offsets[i] = first_row + (i - first) * length;
     });
   });

@@ -60,12 +60,14 @@ __global__ void place_copies(Copies copies, int64_t share, const Counts* sums, i
     const int64_t first = base + threadIdx.x * kCountsPerThread;
     Counts before[kCountsPerThread + 1] = {};
 #pragma unroll
-    for (int i = 0; i < kCountsPerThread; ++i) before[i + 1] = before[i] + (first + i < end ? counts_of(copies, first + i) : Counts{});
+    for (int i = 0; i < kCountsPerThread; ++i)
+      before[i + 1] = before[i] + (first + i < end ? counts_of(copies, first + i) : Counts{});
     const Counts start = earlier + scan(before[kCountsPerThread], total);
 #pragma unroll
     for (int i = 0; i < kCountsPerThread; ++i) {
       if (first_rows && first + i < end) {
-        first_rows[first + i] = start.rows + before[i].rows, first_sequences[first + i] = start.sequences + before[i].sequences;
+        first_rows[first + i] = start.rows + before[i].rows,
+                           first_sequences[first + i] = start.sequences + before[i].sequences;
       }
     }
     earlier = earlier + total;
@@ -95,30 +97,37 @@ struct Finder {
     __syncthreads();
     const int64_t first = ends[0];
     const uint32_t last = ends[1] - first;
-    const auto find = [&](int64_t position) { return first + search(starts.offsets + first, 0, last, scale.quotient(position)); };
+    const auto find = [&](int64_t position) {
+      return first + search(starts.offsets + first, 0, last, scale.quotient(position));
+    };
 #pragma unroll 1
-    for (int64_t position = begin + threadIdx.x * kSize; position < end; position += kRepeatThreads * kSize) visit(position, find);
+    for (int64_t position = begin + threadIdx.x * kSize; position < end; position += kRepeatThreads * kSize)
+      visit(position, find);
   }
 };
 
 template <class... Parameters, class... Arguments>
 void launch_finding(Cuda& call, void (*kernel)(Finder, Parameters...), const int64_t* starts, int64_t count,
                     int64_t scale, int64_t size, int pack_size, const Arguments&... arguments) {
-  const int step = kRepeatThreads * pack_size, block_size = step * lesser(ceil_div(size, step * kEnoughBlocks), kMostSteps);
-  call.launch(kernel, ceil_div(size, block_size), kRepeatThreads, Finder{{starts, count}, scale, size, block_size}, arguments...);
+  const int step = kRepeatThreads * pack_size,
+            block_size = step * lesser(ceil_div(size, step * kEnoughBlocks), kMostSteps);
+  call.launch(kernel, ceil_div(size, block_size), kRepeatThreads, Finder{{starts, count}, scale, size, block_size},
+              arguments...);
 }
 
 __global__ void offsets_kernel(Copies copies, int64_t count, int64_t* offsets) {
   const int64_t index = int64_t{blockIdx.x} * kRepeatThreads + threadIdx.x;
   if (index == count) offsets[index] = copies.totals[0];
   if (index >= count) return;
-  const int64_t sequence = copies.is_uniform ? index / *copies.repeats : search(copies.first_sequences, 0, copies.segments.count - 1, index);
+  const int64_t sequence =
+      copies.is_uniform ? index / *copies.repeats : search(copies.first_sequences, 0, copies.segments.count - 1, index);
   offsets[index] = copies.first_row(sequence) + (index - copies.first_sequence(sequence)) * copies.length_of(sequence);
 }
 
 // Values are only copied, so the width is in units, of up to a pack.
 template <class Unit>
-__global__ void __launch_bounds__(kRepeatThreads) repeat_kernel(Finder finder, Copies copies, const Unit* x, Unit* out) {
+__global__ void __launch_bounds__(kRepeatThreads)
+    repeat_kernel(Finder finder, Copies copies, const Unit* x, Unit* out) {
   constexpr int kSize = kPackSize<Unit>;
   const int64_t width = copies.segments.width;
   finder.for_positions<kSize>([&](int64_t position, auto find) {
@@ -151,7 +160,7 @@ __global__ void __launch_bounds__(kRepeatThreads) repeat_kernel(Finder finder, C
         phase = phase + 1 == period ? 0 : phase + 1;
       }
     }
-    count == kSize && is_aligned(out) ? pack.store(out + position) : pack.store_some(out + position, count);
+    count == kSize&& is_aligned(out) ? pack.store(out + position) : pack.store_some(out + position, count);
   });
 }
 
@@ -163,7 +172,8 @@ __global__ void fill_with_nan(int64_t size, T* out) {
 
 // With a pack for each thread where rows are whole packs, and otherwise an element.
 template <class T, int kSize>
-__global__ void __launch_bounds__(kRepeatThreads) add_copies_kernel(Finder finder, Copies copies, int64_t rows, const T* d_out, T* dx) {
+__global__ void __launch_bounds__(kRepeatThreads)
+    add_copies_kernel(Finder finder, Copies copies, int64_t rows, const T* d_out, T* dx) {
   using A = Wide<T>;
   constexpr int kBlockCopies = 64;
   const int64_t width = copies.segments.width;
@@ -171,7 +181,8 @@ __global__ void __launch_bounds__(kRepeatThreads) add_copies_kernel(Finder finde
   finder.for_positions<kSize>([&](int64_t position, auto find) {
     const int64_t sequence = find(position), repeats = valid ? copies.count_of(sequence) : 0;
     const int64_t period = valid ? copies.length_of(sequence) * width : 0;
-    const T* source = valid ? d_out + position + (copies.first_row(sequence) - copies.segments.offsets[sequence]) * width : nullptr;
+    const T* source =
+        valid ? d_out + position + (copies.first_row(sequence) - copies.segments.offsets[sequence]) * width : nullptr;
     const auto add_some = [&](int count, A(&sums)[kSize]) {
 #pragma unroll 4
       for (int copy = 0; copy < count; ++copy, source += period) {
@@ -226,13 +237,15 @@ Copies plan_copies(Cuda& call, Copies copies) {
   int64_t *first_rows = list(), *first_sequences = list(), *totals = call.scratch<int64_t>(2);
   Counts* sums = call.scratch<Counts>(blocks);
   if (blocks > 1) call.launch(count_copies, blocks, kRepeatThreads, copies, share, sums);
-  call.launch(place_copies, skipped > 0 ? 1 : blocks, kRepeatThreads, copies, share, sums, skipped, first_rows, first_sequences, totals);
+  call.launch(place_copies, skipped > 0 ? 1 : blocks, kRepeatThreads, copies, share, sums, skipped, first_rows,
+              first_sequences, totals);
   copies.first_rows = first_rows, copies.first_sequences = first_sequences, copies.totals = totals;
   return copies;
 }
 
 void write_repeated_offsets(Cuda& call, const Copies& copies, int64_t count, int64_t* offsets) {
-  call.launch(cuda::offsets_kernel, ceil_div(count + 1, cuda::kRepeatThreads), cuda::kRepeatThreads, copies, count, offsets);
+  call.launch(cuda::offsets_kernel, ceil_div(count + 1, cuda::kRepeatThreads), cuda::kRepeatThreads, copies, count,
+              offsets);
 }
 
 template <class T>
@@ -241,7 +254,9 @@ void repeat_sequences(Cuda& call, const Copies& copies, int64_t rows, const T* x
   Copies in_bytes = copies;
   in_bytes.segments.width *= sizeof(T);
   const uintptr_t bits = in_bytes.segments.width | reinterpret_cast<uintptr_t>(x) | reinterpret_cast<uintptr_t>(out);
-  const auto repeat = bits % 16 == 0 ? repeat_in_units<uint4> : bits % 4 == 0 ? repeat_in_units<uint32_t> : repeat_in_units<uint16_t>;
+  const auto repeat = bits % 16 == 0  ? repeat_in_units<uint4>
+                      : bits % 4 == 0 ? repeat_in_units<uint32_t>
+                                      : repeat_in_units<uint16_t>;
   repeat(call, in_bytes, rows, x, out);
 }
 
@@ -255,8 +270,9 @@ void add_copies(Cuda& call, const Copies& copies, int64_t rows, const T* d_out, 
   using namespace cuda;
   const Segments& segments = copies.segments;
   const bool in_packs = segments.width % kPackSize<T> == 0 && is_aligned(d_out) && is_aligned(dx);
-  launch_finding(call, in_packs ? add_copies_kernel<T, kPackSize<T>> : add_copies_kernel<T, 1>, segments.offsets, segments.count,
-                 segments.width, segments.rows * segments.width, in_packs ? kPackSize<T> : 1, copies, rows, d_out, dx);
+  launch_finding(call, in_packs ? add_copies_kernel<T, kPackSize<T>> : add_copies_kernel<T, 1>, segments.offsets,
+                 segments.count, segments.width, segments.rows * segments.width, in_packs ? kPackSize<T> : 1, copies,
+                 rows, d_out, dx);
 }
 
 static const Registration<Cuda, SequenceRepeat, SequenceRepeatGrad> registration;

@@ -1,4 +1,5 @@
-// Each device defines `plan_copies`, `repeat_sequences`, `write_repeated_offsets` and `add_copies`; CUDA also `write_nan`.
+// Each device defines `plan_copies`, `repeat_sequences`, `write_repeated_offsets` and `add_copies`; CUDA also
+// `write_nan`.
 #pragma once
 
 #include <cinttypes>
@@ -71,7 +72,8 @@ struct SequenceRepeat {
       if (valid) repeat_sequences(call, copies, rows, x.data<T>(), out);
     }
     if (!out_offsets) return;
-    valid ? write_repeated_offsets(call, copies, count, out_offsets) : call.copy(segments.offsets, count + 1, out_offsets);
+    valid ? write_repeated_offsets(call, copies, count, out_offsets)
+          : call.copy(segments.offsets, count + 1, out_offsets);
   }
 };
 

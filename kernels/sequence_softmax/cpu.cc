@@ -132,7 +132,8 @@ template <class T>
 void segment_softmax_gradient(Cpu& call, const Segments& segments, const T* d_out, const T* out, T* dx) {
   using namespace cpu;
   const int64_t width = segments.width;
-  const SoftmaxGradient<Wide<T>> op{reader_of(d_out, width), reader_of(out, width), writer_of(dx, segments.rows, width)};
+  const SoftmaxGradient<Wide<T>> op{reader_of(d_out, width), reader_of(out, width),
+                                    writer_of(dx, segments.rows, width)};
   reduce_segments<Wide<T>>(call, segments, op);
 }
 

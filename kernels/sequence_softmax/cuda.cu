@@ -1,5 +1,5 @@
 // Both kernels keep a run in registers, which frees its place in the tile for what each piece needs to remember.
-#include "common/cuda/segment_reduce.cuh"
+#include "common/cuda/segment_rewrite.cuh"
 #include "common/registry.h"
 #include "sequence_softmax/math.h"
 #include "sequence_softmax/operator.h"
@@ -10,8 +10,7 @@ namespace {
 
 template <class A>
 struct Softmax {
-  static constexpr int kInputs = 1, kRows = kRunRows<A>, kBlocks = 3;
-  static constexpr bool kRewrites = true;
+  static constexpr int kInputs = 1, kRows = kRunRows<A>, kRegisters = sizeof(A) == 8 ? 96 : 64;
   using Tile = cuda::Tile<A, kRows>;
   using Summary = PowerSum<A>;
 
@@ -24,84 +23,68 @@ struct Softmax {
   void* out;
 
   // Each piece is shifted by its own maximum, and leaves its sum in its last row.
-  __device__ Memory summarise(const Tile&, Run<A, kRows> run, Pieces<Summary>& pieces) const {
+  __device__ Memory summarise(const Tile&, const Run<A, kRows>& run, Pieces<Summary>& pieces) const {
     Memory memory;
     A maximum = 0, sum = 0;
-    run = run.afresh();
-#pragma unroll
-    for (int i = kRows - 1; i >= 0; --i) {
-      memory.powers[i] = run[i];
-      maximum = fmax(memory.powers[i], run.piece_ends_at(i) ? kLowest<A> : maximum);
-      run[i] = maximum;
-    }
+    run.up([&](int row, A score, A& slot, bool, bool last) {
+      memory.powers[row] = score;
+      slot = maximum = fmax(score, last ? kLowest<A> : maximum);
+    });
     memory.head_maximum = maximum;
-    run = run.afresh();
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      if (i > 0 && run.piece_starts_at(i)) maximum = static_cast<volatile A&>(run[i]), sum = 0;
-      memory.powers[i] = exp_nonpositive(memory.powers[i] - maximum);
-      run[i] = sum += memory.powers[i];
-    }
+    run.down([&](int row, A old, A& slot, bool first, bool) {
+      if (first && row > 0) maximum = old;
+      memory.powers[row] = exp_nonpositive(memory.powers[row] - maximum);
+      slot = sum = first ? memory.powers[row] : sum + memory.powers[row];
+    });
     memory.tail_maximum = maximum;
     pieces = {{memory.head_maximum, run[run.head_end()]}, {maximum, sum}};
     return memory;
   }
 
-  __device__ void finish(const Tile&, Run<A, kRows> run, const Memory& memory, Pieces<Summary> wholes) const {
+  __device__ void finish(const Tile&, const Run<A, kRows>& run, const Memory& memory, Pieces<Summary> wholes) const {
     run[run.head_end()] = wholes.head.sum * reciprocal(exp_nonpositive(memory.head_maximum - wholes.head.maximum));
     A scale = reciprocal(wholes.tail.sum) * exp_nonpositive(memory.tail_maximum - wholes.tail.maximum);
-    run = run.afresh();
-#pragma unroll
-    for (int i = kRows - 1; i >= 0; --i) {
-      if (i < kRows - 1 && run.piece_ends_at(i)) scale = reciprocal(run[i]);
-      run[i] = memory.powers[i] * scale;
-    }
+    run.up([&](int row, A sum, A& slot, bool, bool last) {
+      if (last && row < kRows - 1) scale = reciprocal(sum);
+      slot = memory.powers[row] * scale;
+    });
   }
-
-  __device__ void write(const Tile& tile, bool) const { store_tile(tile, out); }
 };
 
 // The inputs are Out and dOut.
 template <class A>
 struct SoftmaxGradient {
-  static constexpr int kInputs = 2, kRows = kRunRows<A, kInputs>, kBlocks = 3;
-  static constexpr bool kRewrites = true;
+  static constexpr int kInputs = 2, kRows = kRunRows<A, kInputs>, kRegisters = sizeof(A) == 8 ? 96 : 64;
   using Tile = cuda::Tile<A, kRows>;
   using Summary = Total<A>;
 
   struct Memory {
-    A shares[kRows];
+    A shares[kRows], slopes[kRows];
   };
 
   const void* inputs[kInputs];
-  void* dx;
+  void* out;
 
-  __device__ Memory summarise(const Tile& tile, Run<A, kRows> run, Pieces<Summary>& pieces) const {
+  __device__ Memory summarise(const Tile& tile, const Run<A, kRows>& run, Pieces<Summary>& pieces) const {
     Memory memory;
     A sum = 0;
-    run = run.afresh();
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      memory.shares[i] = run[i];
-      run[i] = sum = (run.piece_starts_at(i) ? 0 : sum) + memory.shares[i] * (&run[i])[tile.size()];
-    }
+    run.down(
+        [&](int row, A, A& slot, bool, bool) { memory.shares[row] = slot, memory.slopes[row] = (&slot)[tile.size()]; });
+    run.down([&](int row, A, A& slot, bool first, bool) {
+      slot = sum = (first ? 0 : sum) + memory.shares[row] * memory.slopes[row];
+    });
     pieces = {{run[run.head_end()]}, {sum}};
     return memory;
   }
 
-  __device__ void finish(const Tile& tile, Run<A, kRows> run, const Memory& memory,
-                         Pieces<Summary> wholes) const {
+  __device__ void finish(const Tile&, const Run<A, kRows>& run, const Memory& memory, Pieces<Summary> wholes) const {
     run[run.head_end()] = wholes.head.value;
     A mean = wholes.tail.value;
-    run = run.afresh();
-#pragma unroll
-    for (int i = kRows - 1; i >= 0; --i) {
-      if (i < kRows - 1 && run.piece_ends_at(i)) mean = run[i];
-      run[i] = memory.shares[i] * ((&run[i])[tile.size()] - mean);
-    }
+    run.up([&](int row, A sum, A& slot, bool, bool last) {
+      if (last && row < kRows - 1) mean = sum;
+      slot = memory.shares[row] * (memory.slopes[row] - mean);
+    });
   }
-
-  __device__ void write(const Tile& tile, bool) const { store_tile(tile, dx); }
 };
 
 }  // namespace
@@ -109,12 +92,12 @@ struct SoftmaxGradient {
 
 template <class T>
 void segment_softmax(Cuda& call, const Segments& segments, const T* x, T* out) {
-  cuda::reduce_segments<T>(call, segments, cuda::Softmax<Wide<T>>{{x}, out}, {x, out});
+  cuda::rewrite_segments<T>(call, segments, cuda::Softmax<Wide<T>>{{x}, out}, {x, out});
 }
 
 template <class T>
 void segment_softmax_gradient(Cuda& call, const Segments& segments, const T* d_out, const T* out, T* dx) {
-  cuda::reduce_segments<T>(call, segments, cuda::SoftmaxGradient<Wide<T>>{{out, d_out}, dx}, {out, d_out, dx});
+  cuda::rewrite_segments<T>(call, segments, cuda::SoftmaxGradient<Wide<T>>{{out, d_out}, dx}, {out, d_out, dx});
 }
 
 static const Registration<Cuda, SequenceSoftmax, SequenceSoftmaxGrad> registration;

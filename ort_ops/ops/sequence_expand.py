@@ -102,6 +102,7 @@ SEQUENCE_EXPAND = register(
         reference=_reference,
         decompose=_decompose,
         value_checks=lambda x, bounds, y: offsets.value_checks(bounds, _stated_rows(y)),
+        half="follows",
     )
 )
 

@@ -104,7 +104,8 @@ void fold_columns(const A* __restrict values, int rows, int columns, A start, A*
       for (int column = 0; column < columns; ++column) into[column] = some[column];
       prefetch_after(some, count * columns);
       for (int row = 1; row < count; ++row) {
-        for (int column = 0; column < columns; ++column) into[column] = merge(into[column], some[row * columns + column]);
+        for (int column = 0; column < columns; ++column)
+          into[column] = merge(into[column], some[row * columns + column]);
       }
       return;
     }
@@ -126,7 +127,8 @@ void fold_columns(const A* __restrict values, int rows, int columns, A start, A*
   A partial[kSlabWidth];
   for (int row = 0; row < rows; row += step_rows) {
     fold_some(values + row * columns, lesser(step_rows, rows - row), row == 0 ? results : partial);
-    for (int column = 0; row > 0 && column < columns; ++column) results[column] = merge(results[column], partial[column]);
+    for (int column = 0; row > 0 && column < columns; ++column)
+      results[column] = merge(results[column], partial[column]);
   }
 }
 

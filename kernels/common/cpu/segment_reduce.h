@@ -29,7 +29,8 @@ struct Group {
   void for_each(Visit visit) const {
     for (int index = 0; index < count; ++index) {
       const int64_t begin = offsets[first + index];
-      visit(index, static_cast<int>(begin - block.row) * block.columns, static_cast<int>(offsets[first + index + 1] - begin));
+      visit(index, static_cast<int>(begin - block.row) * block.columns,
+            static_cast<int>(offsets[first + index + 1] - begin));
     }
   }
 };
@@ -71,7 +72,9 @@ void reduce_segments(Cpu& call, const Segments& segments, const Operator& op) {
   if (parts == 0) return;
 
   Summary* summaries = call.scratch<Summary>(parts * work.width);
-  const auto summaries_of = [&](int64_t index, int64_t slab) { return summaries + index * work.width + slab * kSlabWidth; };
+  const auto summaries_of = [&](int64_t index, int64_t slab) {
+    return summaries + index * work.width + slab * kSlabWidth;
+  };
   const auto rank_of = [&](int64_t index) {
     return (work.parts[index].row - offsets[work.parts[index].sequence]) / work.block_rows;
   };

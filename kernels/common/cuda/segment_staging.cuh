@@ -11,92 +11,116 @@ struct alignas(16) WidePack {
   Wide<T> values[kPackSize<T>];
 };
 
-// Calls `whole(slot, place)` for this thread's packs, and `single(slot, place)` for its other elements, with their
-// positions in the tile and in the tensor.
-template <class T, class Tile, class Whole, class Single>
-__device__ __forceinline__ void for_my_share(const Tile& tile, Whole whole, Single single) {
+// Calls `whole(slot, address)` for this thread's packs, with their places in the tile and in the tensor. For its other
+// elements it calls `use(slot, address, fetch(slot, address))`.
+template <class T, class Tile, class Whole, class Fetch, class Use>
+__device__ __forceinline__ void for_my_share(const Tile& tile, T* tensor, Whole whole, Fetch fetch, Use use) {
   constexpr int kSize = kPackSize<T>;
   const Tiling& plan = tile.plan;
-  const int64_t width = plan.segments.width, start = tile.first_row * width + tile.first_column;
-  const int size = tile.rows * tile.pitch();
-  int slot = tile.run * Tile::kRows * tile.pitch() + tile.column, slot_step = tile.pitch(), singles = Tile::kRows;
-  int64_t place = start + tile.run * Tile::kRows * width + tile.column;
+  const int64_t width = plan.segments.width;
+  const int size = tile.facts.rows * tile.pitch();
+  tensor += tile.facts.start;
+  int row, column, singles;
   if (plan.in_packs) {
-    int row = threadIdx.x * kSize;
-    const int column = plan.pitch.split(row);
+    row = tile.thread * kSize, column = plan.pitch.split(row);
+    T* address = tensor + row * width + column;
     const int64_t step = plan.runs * kSize * width;
-    place = start + row * width + column;
-    slot = column < tile.columns ? threadIdx.x * kSize : size;
-#pragma unroll 3
-    for (; slot + kSize <= size; slot += plan.threads * kSize, place += step) whole(slot, place);
-    slot = size / kSize * kSize + threadIdx.x, place = start + slot, singles = 1;
-  } else if (tile.column >= tile.columns) {
-    return;
+    const int end = column < tile.facts.columns ? size : 0;
+#pragma unroll 1
+    for (int slot = tile.thread * kSize; slot + kSize <= end; slot += plan.threads * kSize, address += step) {
+      whole(slot, address);
+    }
+    if (tile.thread >= size % unsigned{kSize}) return;
+    row = size - 1 - tile.thread, column = plan.pitch.split(row), singles = 1;
+  } else {
+    row = tile.run * Tile::kRows, column = tile.column;
+    singles = column < tile.facts.columns ? greater(lesser(tile.facts.rows - row, Tile::kRows), 0) : 0;
   }
-  singles = slot < size ? lesser(singles, tile.rows - tile.run * Tile::kRows * !plan.in_packs) : 0;
-#pragma unroll 4
-  for (int i = 0; i < singles; ++i, slot += slot_step, place += width) single(slot, place);
+  const int slot = row * tile.pitch() + column;
+  tensor += row * width + column;
+  in_batches(
+      0, 1, singles, [&](uint32_t i) { return fetch(slot + i * tile.pitch(), tensor + i * width); },
+      [&](uint32_t i, auto fetched) { use(slot + i * tile.pitch(), tensor + i * width, fetched); });
 }
 
-__device__ __forceinline__ void start_copy(const void* from, void* to) {
+// Starts copies of packs into shared memory.
+template <class A>
+struct PackCopier {
+  A* values;
 #if __CUDA_ARCH__ >= 800
-  const uint32_t address = __cvta_generic_to_shared(to);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+  uint32_t base = __cvta_generic_to_shared(values);
+
+  __device__ void operator()(int slot, const void* from) const {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(base + slot * uint32_t{sizeof(A)}), "l"(from)
+                 : "memory");
+  }
 #else
-  *static_cast<uint4*>(to) = __ldg(static_cast<const uint4*>(from));
+  __device__ void operator()(int slot, const void* from) const {
+    *reinterpret_cast<uint4*>(values + slot) = __ldg(static_cast<const uint4*>(from));
+  }
 #endif
-}
+};
 
 // Loading takes two calls, so that other work can go between them. A barrier must follow.
-template <class Tile>
-__device__ __forceinline__ void start_loading(const Tile& tile, const void* tensor, typename Tile::A* values) {
-  with_type<typename Tile::A>(tile.plan.type, [&](auto type) {
+template <class Tile, class A>
+__device__ __forceinline__ void start_loading(const Tile& tile, const void* tensor, A* values) {
+  with_type<A>(tile.plan.type, [&](auto type) {
     using T = decltype(type);
-    const T* data = static_cast<const T*>(tensor);
-    const int64_t ahead = tile.index + tile.plan.ahead + 1 < tile.plan.tiles.value() ? int64_t{tile.plan.ahead} * tile.plan.tile_rows * tile.plan.segments.width : 0;
-    for_my_share<T>(
-        tile, [&](int slot, int64_t place) { start_copy(data + place, values + slot);
-#ifdef __CUDA_ARCH__
-         if (ahead) asm volatile("prefetch.global.L2 [%0];" ::"l"(data + place + ahead));
-#endif
-         },
-        [&](int slot, int64_t place) { values[slot] = widen(data[place]); });
+    for_my_share(
+        tile, static_cast<const T*>(tensor), PackCopier<A>{values}, [](int, const T* address) { return *address; },
+        [&](int slot, const T*, T value) { values[slot] = widen(value); });
   });
 }
 
 // A pack of a half type has arrived in the first half of its place, and is widened there.
-template <class Tile>
-__device__ __forceinline__ void finish_loading(const Tile& tile, typename Tile::A* values) {
+template <class Tile, class A>
+__device__ __forceinline__ void finish_loading(const Tile& tile, A* values) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
-  with_type<typename Tile::A>(tile.plan.type, [&](auto type) {
+  if (!tile.plan.in_packs) return;
+  with_type<A>(tile.plan.type, [&](auto type) {
     using T = decltype(type);
+    constexpr int kSize = kPackSize<T>;
     if constexpr (sizeof(T) == 2) {
-      const auto widen_pack = [&](int slot, int64_t) {
+#pragma unroll 1
+      for (int slot = tile.thread * kSize; slot + kSize <= tile.facts.rows * tile.pitch();
+           slot += tile.plan.threads * kSize) {
         const auto pack = bit_cast<Pack<T>>(*reinterpret_cast<const uint4*>(values + slot));
         WidePack<T> wide;
 #pragma unroll
-        for (int i = 0; i < kPackSize<T>; ++i) wide.values[i] = widen(pack.get(i));
+        for (int k = 0; k < kSize; ++k) wide.values[k] = widen(pack.get(k));
         *reinterpret_cast<WidePack<T>*>(values + slot) = wide;
-      };
-      for_my_share<T>(tile, widen_pack, [](int, int64_t) {});
+      }
     }
   });
+}
+
+// Loads each input into a tile of its own, marks the sequences, and returns whether the offsets are good.
+template <int kInputs, class Tile>
+__device__ __forceinline__ bool load_tile(const Tile& tile, const void* const (&inputs)[kInputs]) {
+#pragma unroll
+  for (int i = 0; i < kInputs; ++i) start_loading(tile, inputs[i], tile.values + i * tile.size());
+  const bool valid = tile.mark();
+#pragma unroll
+  for (int i = 0; i < kInputs; ++i) finish_loading(tile, tile.values + i * tile.size());
+  return __syncthreads_and(valid);
 }
 
 // For the whole block, once each thread has finished its run.
 template <class Tile>
 __device__ __forceinline__ void store_tile(const Tile& tile, void* tensor) {
+  using A = typename Tile::A;
   __syncthreads();
-  with_type<typename Tile::A>(tile.plan.type, [&](auto type) {
+  with_type<A>(tile.plan.type, [&](auto type) {
     using T = decltype(type);
-    T* data = static_cast<T*>(tensor);
-    const auto store_pack = [&](int slot, int64_t place) {
+    const auto store_pack = [&](int slot, T* address) {
       const WidePack<T> wide = *reinterpret_cast<const WidePack<T>*>(tile.values + slot);
-      Pack<T>::rounded(wide.values).store(data + place);
+      Pack<T>::rounded(wide.values).template store<Caching::kStreaming>(address);
     };
-    for_my_share<T>(tile, store_pack, [&](int slot, int64_t place) { data[place] = narrow<T>(tile.values[slot]); });
+    for_my_share(
+        tile, static_cast<T*>(tensor), store_pack, [&](int slot, T*) { return tile.values[slot]; },
+        [](int, T* address, A value) { *address = narrow<T>(value); });
   });
 }
 
@@ -104,7 +128,7 @@ __device__ __forceinline__ void store_tile(const Tile& tile, void* tensor) {
 template <class Tile>
 __device__ __forceinline__ void fill_with_nan(const Tile& tile) {
 #pragma unroll 1
-  for (int i = threadIdx.x; i < tile.size(); i += tile.plan.threads) tile.values[i] = not_a_number<typename Tile::A>();
+  for (int i = tile.thread; i < tile.size(); i += tile.plan.threads) tile.values[i] = not_a_number<typename Tile::A>();
 }
 
 }  // namespace ort_ops::cuda

@@ -12,15 +12,31 @@ namespace ort_ops::cuda {
 
 constexpr int kMostTileThreads = 320;
 
+// A sequence is long if its first and last tile are at least this far apart.
+constexpr int kLongTiles = 16;
+
 // The rows in a run. With 33, neighbouring threads use neighbouring banks of shared memory at every width.
 template <class A, int kInputs = 1>
 constexpr int kRunRows = sizeof(A) == 8 ? 9 : 32 / kInputs + 1;
 
+// Where a tile starts: the sequence of its first row, and that sequence's tiles if it began in an earlier one.
+struct alignas(16) Edge {
+  int64_t sequence;
+  int first_tile, last_tile;  // both -1 if the offsets are bad
+
+  __device__ static Edge uncrossed(int64_t sequence, bool valid) { return {sequence, valid - 1, valid - 1}; }
+
+  __device__ bool is_valid() const { return first_tile >= 0; }
+  __device__ bool is_crossed() const { return first_tile < last_tile; }
+  __device__ bool is_long() const { return last_tile - first_tile >= kLongTiles; }
+};
+
 // Wide rows are also cut into slabs of columns. A job is one slab of one tile.
 struct Tiling {
+  // `tensors` are those that have the ragged rows.
   Tiling(const Segments& segments, ElementType type, int run_rows, std::initializer_list<const void*> tensors);
 
-  // Queues the search for `first_sequences`, and sets all bits of `words` 64-bit words at `blank`.
+  // Queues the search for `edges`, and sets all bits of `words` 64-bit words at `blank`.
   void prepare(Cuda& call, int64_t* blank = nullptr, int64_t words = 0);
 
   // For `inputs` tiles of values, and the marks.
@@ -30,13 +46,11 @@ struct Tiling {
   ElementType type;
   Divisor<int> pitch;  // columns in a slab
   int runs, threads, tile_rows;
-  Divisor<int64_t> tile_of;  // a row
   // Jobs go through all tiles for a band of slabs at a time, which keeps the tiles of a sequence close in time.
   Divisor<int> tiles, band_slabs;
-  int64_t jobs;
+  int jobs;
   bool in_packs;
-  int ahead;
-  const int64_t* first_sequences = nullptr;  // of each tile, and then the number of sequences; null for a lone tile
+  const Edge* edges = nullptr;  // one more than there are tiles; null for a lone tile
 };
 
 // Calls `body(T{})` for the type that the tensors have.
@@ -49,31 +63,79 @@ __device__ __forceinline__ void with_type(ElementType type, Body body) {
   }
 }
 
-// One thread's rows. Sequences cut them into pieces: the first is the head and the last the tail, which may be the same.
+// Calls `use(i, fetch(i))` for i = first, first + step, ... below `count`, with several fetches in flight.
+template <class Fetch, class Use>
+__device__ __forceinline__ void in_batches(uint32_t first, uint32_t step, uint32_t count, Fetch fetch, Use use) {
+  constexpr int kBatch = 4;
+#pragma unroll 1
+  for (; first + (kBatch - 1) * step < count; first += kBatch * step) {
+    decltype(fetch(first)) fetched[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) fetched[i] = fetch(first + i * step);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) use(first + i * step, fetched[i]);
+  }
+#pragma unroll 1
+  for (; first < count; first += step) use(first, fetch(first));
+}
+
+// What all threads of a block know about their tile. In shared memory, it takes no registers and is worked out once.
+struct TileFacts {
+  Edge top, bottom;
+  int64_t start, first_column;  // of the tile, in a tensor and in a row
+  int index, rows, columns;
+  // Adding it makes a value new to the compiler, which would otherwise keep all that follows from it in registers.
+  volatile int zero;
+};
+
+// One thread's rows. Sequences cut them into pieces: the first is the head and the last the tail, which may be the
+// same.
 template <class A, int kRows>
 struct Run {
   A* values;
   int pitch;
   uint32_t cuts;      // bit i: a sequence ends at row i, which is not the run's last
   bool starts, ends;  // whether a sequence does, at the first and the last row
+  const volatile int* zero;
 
   __device__ A& operator[](int row) const { return values[row * pitch]; }
-  // For each walk down the run. Otherwise the compiler keeps every row's address and bit in a register between walks.
-  __device__ Run afresh() const {
-    Run copy = *this;
-    asm volatile("" : "+r"(copy.pitch), "+r"(copy.cuts));
-    return copy;
-  }
-
-  __device__ bool piece_ends_at(int row) const { return row == kRows - 1 || cuts & 1u << row; }
-  __device__ bool piece_starts_at(int row) const { return row == 0 || cuts & 1u << (row - 1); }
   __device__ int head_end() const { return cuts ? __ffs(cuts) - 1 : kRows - 1; }
   __device__ int tail_start() const { return 32 - __clz(cuts); }
+
+  // Calls `visit(row, old, slot, first, last)` on each row in turn, with the value that its slot had, and whether it is
+  // its piece's first and last. Rows are read ahead, as the compiler cannot tell that the writes leave them alone.
+  template <bool kDownwards, class Visit>
+  __device__ void walk(Visit visit) const {
+    constexpr int kAhead = 3;
+    const int nothing = *zero, step = pitch * static_cast<int>(sizeof(A)) + nothing;
+    const uint32_t bits = cuts + nothing;
+    const auto row_at = [](int i) { return kDownwards ? i : kRows - 1 - i; };
+    const auto slot = [&](int i) -> A& {
+      return *reinterpret_cast<A*>(reinterpret_cast<char*>(values) + row_at(i) * step);
+    };
+    A olds[kRows];
+#pragma unroll
+    for (int i = -kAhead; i < kRows; ++i) {
+      if (i + kAhead < kRows) olds[i + kAhead] = slot(i + kAhead);
+      const int row = row_at(i);
+      if (i >= 0)
+        visit(row, olds[i], slot(i), row == 0 || bits & 1u << (row - 1), row == kRows - 1 || bits & 1u << row);
+    }
+  }
+
+  template <class Visit>
+  __device__ void down(Visit visit) const {
+    walk<true>(visit);
+  }
+  template <class Visit>
+  __device__ void up(Visit visit) const {
+    walk<false>(visit);
+  }
 };
 
-// The rows of a sequence.
+// The rows of a sequence, counted from the tile's first. Right only for what lies within 2^31 rows of it.
 struct Bounds {
-  int64_t begin, end;
+  int begin, end;
 };
 
 template <class Value, int kRunRows>
@@ -83,107 +145,93 @@ struct Tile {
   static constexpr int kMarkPitch = kRows + 3;  // an odd number of words
 
   const Tiling& plan;
-  int index, rows, columns;
-  int run, column;  // this thread's
-  int64_t first_row, first_column;
-  int64_t first, next;  // the sequences that the first row of this tile and of the next belong to
+  TileFacts& facts;
+  int thread, run, column;  // this thread's
   A* values;
   uint8_t* marks;  // for each row, whether it is the last of a sequence
 
-  __device__ Tile(const Tiling& plan, int job, int inputs) : plan(plan), run(threadIdx.x) {
+  // For the whole block.
+  __device__ Tile(const Tiling& plan, int job, int inputs) : plan(plan), facts(shared_facts()) {
     extern __shared__ uint4 tile_memory[];
-    const int slab = plan.band_slabs.split(job);
-    index = plan.tiles.split(job);
-    column = plan.pitch.split(run);
-    first_row = int64_t{index} * plan.tile_rows;
-    first_column = (int64_t{job} * plan.band_slabs.value() + slab) * pitch();
-    rows = lesser(plan.segments.rows - first_row, plan.tile_rows);
-    columns = lesser(plan.segments.width - first_column, pitch());
-    first = plan.first_sequences ? plan.first_sequences[index] : 0;
-    next = plan.first_sequences ? plan.first_sequences[index + 1] : plan.segments.count;
+    if (threadIdx.x == 0) {
+      const int slab = plan.band_slabs.split(job);
+      facts.index = plan.tiles.split(job);
+      facts.first_column = int64_t{job * plan.band_slabs.value() + slab} * pitch();
+      facts.start = first_row() * plan.segments.width + facts.first_column;
+      facts.rows = lesser(plan.segments.rows - first_row(), plan.tile_rows);
+      facts.columns = lesser(plan.segments.width - facts.first_column, pitch());
+      facts.zero = 0;
+    }
     values = reinterpret_cast<A*>(tile_memory);
     marks = reinterpret_cast<uint8_t*>(values + inputs * size());
+#pragma unroll 1
+    for (int i = threadIdx.x; i < plan.runs * kMarkPitch / 16; i += plan.threads)
+      reinterpret_cast<uint4*>(marks)[i] = {};
+    __syncthreads();
+    run = thread = threadIdx.x + facts.zero;
+    column = plan.pitch.split(run);
   }
 
+  __device__ static TileFacts& shared_facts() {
+    __shared__ TileFacts facts;
+    return facts;
+  }
+
+  __device__ bool has_column() const { return column < facts.columns; }
   __device__ int pitch() const { return plan.pitch.value(); }
   __device__ int size() const { return plan.threads * kRows; }
-  __device__ int64_t end_row() const { return first_row + rows; }
-  __device__ int64_t last() const { return lesser(next, plan.segments.count - 1); }
+  __device__ int64_t first_row() const { return int64_t{facts.index} * plan.tile_rows; }
 
-  // Where this thread's column is in a row of a tensor, and in a row of the tile.
-  __device__ int64_t place_in(int64_t row) const { return row * plan.segments.width + first_column + column; }
-  __device__ A& at(int row) const { return values[row * pitch() + column]; }
+  // These need a barrier after `mark`. How many sequences, from the top edge's on, end in this tile.
+  __device__ uint32_t endings() const { return facts.bottom.sequence - facts.top.sequence; }
+  __device__ const int64_t* offsets() const { return plan.segments.offsets + facts.top.sequence; }
 
-  __device__ Bounds bounds_of(int64_t sequence) const {
-    return {__ldg(plan.segments.offsets + sequence), __ldg(plan.segments.offsets + sequence + 1)};
+  __device__ Bounds bounds_of(uint32_t sequence) const {
+    const uint32_t* low_words = reinterpret_cast<const uint32_t*>(offsets() + sequence);
+    const uint32_t start = first_row();
+    return {static_cast<int>(__ldg(low_words) - start), static_cast<int>(__ldg(low_words + 2) - start)};
+  }
+  __device__ int64_t length_of(uint32_t sequence) const {
+    return __ldg(offsets() + sequence + 1) - __ldg(offsets() + sequence);
   }
 
-  // Marks where sequences end, and returns this thread's part of whether the offsets are good. Between them the tiles
-  // check every offset, since even among bad ones a later row never finds an earlier sequence. For the whole block.
+  // Where this thread's column is in a row of a tensor, and in a row of the tile.
+  __device__ int64_t place_in(int64_t row) const { return row * plan.segments.width + facts.first_column + column; }
+  __device__ A& at(int row) const { return values[row * pitch() + column]; }
+
+  // Finds the edges, marks where sequences end, and returns this thread's part of whether the offsets are good. Between
+  // them the tiles check every offset, since even among bad ones a later row never finds an earlier sequence.
   __device__ bool mark() const {
-    constexpr int kBatch = 4;
-    const Segments& segments = plan.segments;
-    for (int word = threadIdx.x; word < plan.runs * (kMarkPitch / 4); word += plan.threads) {
-      reinterpret_cast<uint32_t*>(marks)[word] = 0;
+    Edge upper, lower;
+    if (plan.edges) {
+      upper = plan.edges[facts.index], lower = plan.edges[facts.index + 1];
+    } else {
+      upper = Edge::uncrossed(0, has_valid_ends(plan.segments)), lower = Edge::uncrossed(plan.segments.count, true);
     }
-    __syncthreads();
-    if (segments.count == 0) return false;
-    const int64_t final = last();
-    const uint64_t earliest = bounds_of(first).begin, latest = bounds_of(final).end;
-    bool valid = has_valid_ends(segments) & (earliest <= first_row) & (latest >= end_row()) & (latest <= segments.rows);
-#pragma unroll 1
-    for (int64_t base = first + threadIdx.x; base <= final; base += kBatch * plan.threads) {
-      Bounds batch[kBatch] = {};
-      const int left = lesser(final - base, kBatch * kMostTileThreads);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (i * plan.threads <= left) batch[i] = bounds_of(base + i * plan.threads);
-      }
-#pragma unroll
-      for (const Bounds& bounds : batch) {
-        valid &= bounds.begin <= bounds.end;
-        const uint64_t distance = static_cast<uint64_t>(bounds.end) - (first_row + 1);
-        const uint32_t row = distance;
-        if (bounds.begin < bounds.end && distance < rows) marks[row + row / kRows * (kMarkPitch - kRows)] = 1;
-      }
-    }
+    if (thread == 0) facts.top = upper, facts.bottom = lower;
+    bool valid = upper.is_valid() & lower.is_valid();
+    const int64_t* entries = plan.segments.offsets + upper.sequence;
+    const uint32_t start = first_row() + 1;
+    const auto fetch = [&](uint32_t i) { return longlong2{__ldg(entries + i), __ldg(entries + i + 1)}; };
+    in_batches(thread, plan.threads, lower.sequence - upper.sequence, fetch, [&](uint32_t, longlong2 bounds) {
+      valid &= bounds.x <= bounds.y;
+      const uint32_t row = static_cast<uint32_t>(bounds.y) - start;
+      if (bounds.x < bounds.y && row < facts.rows) marks[row + row / kRows * (kMarkPitch - kRows)] = 1;
+    });
     return valid;
   }
 
   // Needs a barrier after `mark`.
-  __device__ Run<A, kRows> my_run(bool tile_starts) const {
+  __device__ Run<A, kRows> my_run() const {
     const uint8_t* mine = marks + run * kMarkPitch;
     uint32_t cuts = 0;
 #pragma unroll
-    for (int i = 0; i < kRows / 4; ++i) {
-      cuts |= (reinterpret_cast<const uint32_t*>(mine)[i] * 0x10204080u >> 28) << 4 * i;  // four bytes to four bits
+    for (int i = kRows / 4 - 1; i >= 0; --i) {
+      // The product has the four bytes' bits at its top.
+      cuts = __funnelshift_l(reinterpret_cast<const uint32_t*>(mine)[i] * 0x10204080u, cuts, 4);
     }
-    const bool starts = run == 0 ? tile_starts : mine[kRows - 1 - kMarkPitch];
-    return {&at(run * kRows), pitch(), cuts, starts, mine[kRows - 1] != 0};
-  }
-
-  // Calls `use(place, bounds, fetch(place))` for this thread's share of the sequences from `first` up to `end`.
-  // `place` is that of its column, in a tensor with a row for each sequence.
-  template <class Fetch, class Use>
-  __device__ void for_sequences(int64_t end, Fetch fetch, Use use) const {
-    constexpr int kBatch = 4;
-    if (column >= columns) return;
-    const int64_t stride = plan.runs * plan.segments.width;
-    int64_t place = place_in(first + run);
-#pragma unroll 1
-    for (int64_t base = first + run; base < end; base += kBatch * plan.runs, place += kBatch * stride) {
-      const int left = lesser(end - base, kBatch * kMostTileThreads);
-      Bounds batch[kBatch] = {};
-      decltype(fetch(0)) fetched[kBatch] = {};
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (i * plan.runs < left) batch[i] = bounds_of(base + i * plan.runs), fetched[i] = fetch(place + i * stride);
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (i * plan.runs < left) use(place + i * stride, batch[i], fetched[i]);
-      }
-    }
+    const bool starts = run == 0 ? !facts.top.is_crossed() : mine[kRows - 1 - kMarkPitch];
+    return {&at(run * kRows), pitch(), cuts, starts, mine[kRows - 1] != 0, &facts.zero};
   }
 };
 

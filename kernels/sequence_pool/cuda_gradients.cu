@@ -1,0 +1,135 @@
+// Each sequence's row of dOut goes to the last row of each of its pieces, and from there up the run.
+#include "common/cuda/segment_rewrite.cuh"
+#include "common/registry.h"
+#include "sequence_pool/operator.h"
+
+namespace ort_ops {
+namespace cuda {
+namespace {
+
+// Needs a barrier before and after.
+template <class Tile>
+__device__ __forceinline__ void hand_to_pieces(const Tile& tile, Pooling pooling, const void* pooled) {
+  using A = typename Tile::A;
+  constexpr int kRows = Tile::kRows;
+  if (!tile.has_column()) return;
+  with_type<A>(tile.plan.type, [&](auto type) {
+    using T = decltype(type);
+    struct Item {
+      Bounds bounds;
+      T value;
+    };
+    const T* column = static_cast<const T*>(pooled) + tile.place_in(tile.facts.top.sequence);
+    const uint32_t endings = tile.endings();
+    const auto fetch = [&](uint32_t i) { return Item{tile.bounds_of(i), column[i * tile.plan.segments.width]}; };
+    const auto hand_over = [&](uint32_t i, Item item) {
+      int begin = i == 0 ? 0 : item.bounds.begin, end = i == endings ? tile.facts.rows : item.bounds.end;
+      if (endings == 0) begin = tile.run * kRows, end = begin + kRows;
+      if (begin >= end) return;
+      A value = widen(item.value);
+      if (pooling.divides()) value = pooling.divided(value, tile.length_of(i));
+      tile.at(end - 1) = value;
+#pragma unroll 1
+      for (int row = begin / unsigned{kRows} * kRows + kRows; row < end; row += kRows) tile.at(row - 1) = value;
+    };
+    // Within one sequence, each thread fetches for itself.
+    in_batches(endings == 0 ? 0 : tile.run, tile.plan.runs, endings + tile.facts.bottom.is_crossed(), fetch, hand_over);
+  });
+}
+
+// Moves each piece's value to the last of its rows that has a bit in `chosen`, and clears the other rows.
+template <class A, int kRows>
+__device__ __forceinline__ void send_to_one_row(const Run<A, kRows>& run, uint64_t chosen) {
+  const uint32_t later = chosen >> 1;
+  A carried = 0;
+  run.up([&](int row, A value, A& slot, bool, bool last) {
+    if (last) carried = value;
+    const bool is_chosen = row == 0 ? chosen & 1 : later & 1u << (row - 1);
+    slot = is_chosen ? carried : 0;
+    carried = is_chosen ? 0 : carried;
+  });
+}
+
+template <class A>
+__global__ void __maxnreg__(40)
+    spread_tiles(const __grid_constant__ Tiling plan, Pooling pooling, const void* pooled, void* out) {
+  constexpr int kRows = kRunRows<A>;
+  const Tile<A, kRows> tile(plan, blockIdx.x, 1);
+  if (tile.facts.columns <= 0) return;
+  if (__syncthreads_and(tile.mark())) {
+    hand_to_pieces(tile, pooling, pooled);
+    const auto run = tile.my_run();
+    __syncthreads();
+    if (pooling.takes_one_row()) {
+      const uint64_t cuts = run.cuts;
+      send_to_one_row(
+          run, pooling.mode == PoolMode::kFirst ? cuts << 1 | run.starts : cuts | uint64_t{run.ends} << (kRows - 1));
+    } else {
+      A carried = 0;
+      run.up([&](int, A value, A& slot, bool, bool last) {
+        if (last) carried = value;
+        slot = carried;
+      });
+    }
+  } else {
+    fill_with_nan(tile);
+  }
+  store_tile(tile, out);
+}
+
+template <class A>
+struct MaxGradient {
+  static constexpr int kInputs = 1, kRows = kRunRows<A>, kRegisters = sizeof(A) == 8 ? 96 : 48;
+  using Tile = cuda::Tile<A, kRows>;
+  using Summary = Leader<A, Word<A>>;  // its place is the number of a run
+
+  const void* inputs[kInputs];
+  const void* d_out;
+  void* out;
+
+  __device__ static Word<A> number(const Tile& tile) { return Word<A>(tile.facts.index) * tile.plan.runs + tile.run; }
+
+  // Returns a bit for each row that beats all before it in its piece.
+  __device__ uint64_t summarise(const Tile& tile, const Run<A, kRows>& run, Pieces<Summary>& pieces) const {
+    uint32_t later_records = 0;
+    A best = run[0];
+    run.down([&](int row, A value, A&, bool first, bool) {
+      if (row > 0 && (first | beats(value, best))) best = value, later_records |= 1u << (row - 1);
+    });
+    const uint64_t records = uint64_t{later_records} << 1 | 1;
+    const int head_best = 63 - __clzll(records & ((uint64_t{2} << run.head_end()) - 1));
+    pieces = {{run[head_best], number(tile)}, {best, number(tile)}};
+    return records;
+  }
+
+  __device__ void finish(const Tile& tile, const Run<A, kRows>& run, uint64_t records, Pieces<Summary> wholes) const {
+    if (wholes.head.place != number(tile)) records &= ~uint64_t{1} << run.head_end();
+    if (wholes.tail.place != number(tile)) records &= (uint64_t{1} << run.tail_start()) - 1;
+    hand_to_pieces(tile, {PoolMode::kMax}, d_out);
+    __syncthreads();
+    send_to_one_row(run, records);
+  }
+};
+
+}  // namespace
+}  // namespace cuda
+
+template <class T>
+void spread_pooled(Cuda& call, const Segments& segments, Pooling pooling, const T* d_out, T* dx) {
+  using namespace cuda;
+  Tiling plan(segments, kElementType<T>, kRunRows<Wide<T>>, {dx});
+  plan.prepare(call);
+  call.launch_with_shared(spread_tiles<Wide<T>>, plan.jobs, plan.threads, plan.shared_bytes(1), plan, pooling, d_out,
+                          dx);
+}
+
+template <class T>
+void spread_to_maxima(Cuda& call, const Segments& segments, const T* d_out, const T* x, T* dx) {
+  using namespace cuda;
+  if (segments.rows / kRunRows<float> >= UINT32_MAX - kMostTileThreads) fail("X has too many rows for CUDA.");
+  rewrite_segments<T>(call, segments, MaxGradient<Wide<T>>{{x}, d_out, dx}, {x, dx});
+}
+
+static const Registration<Cuda, SequencePoolGrad, SequenceMaxGrad> registration;
+
+}  // namespace ort_ops
