@@ -17,11 +17,11 @@ struct Segments {
 
 // A summary of some rows that is a plain sum.
 template <class A>
-struct Total {
+struct PartialSum {
   A value;
 
-  ORT_OPS_HOST_DEVICE static Total none() { return {0}; }
-  ORT_OPS_HOST_DEVICE Total with(Total other) const { return {value + other.value}; }
+  ORT_OPS_HOST_DEVICE static PartialSum none() { return {0}; }
+  ORT_OPS_HOST_DEVICE PartialSum with(PartialSum other) const { return {value + other.value}; }
 };
 
 // Fails on the first bad one of `count` + 1 offsets in host memory.

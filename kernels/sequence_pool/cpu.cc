@@ -4,7 +4,7 @@
 #include "sequence_pool/operator.h"
 
 namespace ort_ops {
-namespace cpu {
+namespace cpu::ragged {
 namespace {
 
 template <class A, class Result>
@@ -15,7 +15,7 @@ struct Pool {
   BlockReader<A> x;
   BlockWriter<A> out;
   const int64_t* offsets;
-  Pooling pooling;
+  SequencePooling pooling;
 
   void whole(const Group& group) const {
     alignas(64) A buffer[kBlockSize<A>], results[kBlockSize<A>];
@@ -132,11 +132,11 @@ void copy_row(const T* from, int64_t width, T* to) {
 }
 
 }  // namespace
-}  // namespace cpu
+}  // namespace cpu::ragged
 
 template <class T>
-void pool(Cpu& call, const Segments& segments, Pooling pooling, const T* x, T* out) {
-  using namespace cpu;
+void pool(Cpu& call, const Segments& segments, SequencePooling pooling, const T* x, T* out) {
+  using namespace cpu::ragged;
   using A = Wide<T>;
   const int64_t width = segments.width;
   const auto reader = reader_of(x, width);
@@ -146,16 +146,16 @@ void pool(Cpu& call, const Segments& segments, Pooling pooling, const T* x, T* o
       if (begin == end) return std::fill(out + place, out + place + width, narrow<T>(pooling.pad_value));
       copy_row(x + pooling.row_taken(begin, end) * width, width, out + place);
     });
-  } else if (pooling.mode == PoolMode::kMax) {
+  } else if (pooling.mode == SequenceMode::kMax) {
     reduce_segments<A>(call, segments, Pool<A, Maximum<A>>{reader, writer, segments.offsets, pooling});
   } else {
-    reduce_segments<A>(call, segments, Pool<A, Total<A>>{reader, writer, segments.offsets, pooling});
+    reduce_segments<A>(call, segments, Pool<A, PartialSum<A>>{reader, writer, segments.offsets, pooling});
   }
 }
 
 template <class T>
-void spread_pooled(Cpu& call, const Segments& segments, Pooling pooling, const T* d_out, T* dx) {
-  using namespace cpu;
+void spread_pooled(Cpu& call, const Segments& segments, SequencePooling pooling, const T* d_out, T* dx) {
+  using namespace cpu::ragged;
   const int64_t width = segments.width;
   if (pooling.takes_one_row()) {
     call.fill_zeros(dx, segments.rows * width);
@@ -174,7 +174,7 @@ void spread_pooled(Cpu& call, const Segments& segments, Pooling pooling, const T
 
 template <class T>
 void spread_to_maxima(Cpu& call, const Segments& segments, const T* d_out, const T* x, T* dx) {
-  using namespace cpu;
+  using namespace cpu::ragged;
   const int64_t width = segments.width;
   const MaxGradient<Wide<T>> op{reader_of(d_out, width), reader_of(x, width), writer_of(dx, segments.rows, width)};
   reduce_segments<Wide<T>>(call, segments, op);

@@ -5,13 +5,13 @@
 #include "sequence_pool/operator.h"
 
 namespace ort_ops {
-namespace cuda {
+namespace cuda::ragged {
 namespace {
 
 constexpr int kTakeThreads = 256;
 
 template <class A, class Summary>
-__global__ void __maxnreg__(40) pool_tiles(const __grid_constant__ Tiling plan, Pooling pooling,
+__global__ void __maxnreg__(40) pool_tiles(const __grid_constant__ Tiling plan, SequencePooling pooling,
                                            Partials<Summary> partials, const void* x, void* out) {
   __shared__ RunScan<Summary, false> scan;
   const Tile<A, kRunRows<A>> tile(plan, blockIdx.x, 1);
@@ -56,7 +56,7 @@ __global__ void __maxnreg__(40) pool_tiles(const __grid_constant__ Tiling plan, 
 // After the blocks for long sequences, there is a thread for each column of each edge.
 template <class A, class Summary>
 __global__ void __launch_bounds__(kLongThreads)
-    pool_across_edges(Tiling plan, Pooling pooling, Partials<Summary> partials, LongBlocks long_blocks,
+    pool_across_edges(Tiling plan, SequencePooling pooling, Partials<Summary> partials, LongBlocks long_blocks,
                       Divisor<int64_t> width, void* out) {
   const auto store = [&](const Edge& edge, int64_t column, Summary summary) {
     const int64_t* offsets = plan.segments.offsets + edge.sequence;
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kLongThreads)
 }
 
 template <class Summary, class T>
-void pool_by(Cuda& call, const Segments& segments, Pooling pooling, const T* x, T* out) {
+void pool_by(Cuda& call, const Segments& segments, SequencePooling pooling, const T* x, T* out) {
   using A = Wide<T>;
   Tiling plan(segments, kElementType<T>, kRunRows<A>, {x});
   const int64_t size = plan.tiles.value() * segments.width;
@@ -96,7 +96,7 @@ void pool_by(Cuda& call, const Segments& segments, Pooling pooling, const T* x, 
 
 // Values are only copied, so a unit is an element or a whole pack.
 template <class Unit>
-__global__ void take_one_row(Segments segments, Pooling pooling, Divisor<int64_t> width, Unit pad, Unit nan,
+__global__ void take_one_row(Segments segments, SequencePooling pooling, Divisor<int64_t> width, Unit pad, Unit nan,
                              const Unit* x, Unit* out) {
   const int64_t index = int64_t{blockIdx.x} * kTakeThreads + threadIdx.x;
   int64_t sequence = index;
@@ -108,7 +108,7 @@ __global__ void take_one_row(Segments segments, Pooling pooling, Divisor<int64_t
 }
 
 template <class Unit, class T>
-void take_in_units(Cuda& call, const Segments& segments, Pooling pooling, const T* x, T* out) {
+void take_in_units(Cuda& call, const Segments& segments, SequencePooling pooling, const T* x, T* out) {
   const auto filled = [](Wide<T> value) {
     T values[sizeof(Unit) / sizeof(T)];
     for (T& each : values) each = narrow<T>(value);
@@ -123,12 +123,13 @@ void take_in_units(Cuda& call, const Segments& segments, Pooling pooling, const 
 }
 
 }  // namespace
-}  // namespace cuda
+}  // namespace cuda::ragged
 
 template <class T>
-void pool(Cuda& call, const Segments& segments, Pooling pooling, const T* x, T* out) {
+void pool(Cuda& call, const Segments& segments, SequencePooling pooling, const T* x, T* out) {
   using namespace cuda;
-  auto method = pooling.mode == PoolMode::kMax ? pool_by<Maximum<Wide<T>>, T> : pool_by<Total<Wide<T>>, T>;
+  using namespace cuda::ragged;
+  auto method = pooling.mode == SequenceMode::kMax ? pool_by<Maximum<Wide<T>>, T> : pool_by<PartialSum<Wide<T>>, T>;
   if (pooling.takes_one_row()) {
     method = segments.width % kPackSize<T> == 0 && is_aligned(x) && is_aligned(out) ? take_in_units<uint4, T>
                                                                                     : take_in_units<T, T>;

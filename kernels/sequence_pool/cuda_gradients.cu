@@ -4,12 +4,12 @@
 #include "sequence_pool/operator.h"
 
 namespace ort_ops {
-namespace cuda {
+namespace cuda::ragged {
 namespace {
 
 // Needs a barrier before and after.
 template <class Tile>
-__device__ __forceinline__ void hand_to_pieces(const Tile& tile, Pooling pooling, const void* pooled) {
+__device__ __forceinline__ void hand_to_pieces(const Tile& tile, SequencePooling pooling, const void* pooled) {
   using A = typename Tile::A;
   constexpr int kRows = Tile::kRows;
   if (!tile.has_column()) return;
@@ -52,7 +52,7 @@ __device__ __forceinline__ void send_to_one_row(const Run<A, kRows>& run, uint64
 
 template <class A>
 __global__ void __maxnreg__(40)
-    spread_tiles(const __grid_constant__ Tiling plan, Pooling pooling, const void* pooled, void* out) {
+    spread_tiles(const __grid_constant__ Tiling plan, SequencePooling pooling, const void* pooled, void* out) {
   constexpr int kRows = kRunRows<A>;
   const Tile<A, kRows> tile(plan, blockIdx.x, 1);
   if (tile.facts.columns <= 0) return;
@@ -62,8 +62,8 @@ __global__ void __maxnreg__(40)
     __syncthreads();
     if (pooling.takes_one_row()) {
       const uint64_t cuts = run.cuts;
-      send_to_one_row(
-          run, pooling.mode == PoolMode::kFirst ? cuts << 1 | run.starts : cuts | uint64_t{run.ends} << (kRows - 1));
+      send_to_one_row(run, pooling.mode == SequenceMode::kFirst ? cuts << 1 | run.starts
+                                                                : cuts | uint64_t{run.ends} << (kRows - 1));
     } else {
       A carried = 0;
       run.up([&](int, A value, A& slot, bool, bool last) {
@@ -80,7 +80,7 @@ __global__ void __maxnreg__(40)
 template <class A>
 struct MaxGradient {
   static constexpr int kInputs = 1, kRows = kRunRows<A>, kRegisters = sizeof(A) == 8 ? 96 : 48;
-  using Tile = cuda::Tile<A, kRows>;
+  using Tile = ragged::Tile<A, kRows>;
   using Summary = Leader<A, Word<A>>;  // its place is the number of a run
 
   const void* inputs[kInputs];
@@ -105,18 +105,19 @@ struct MaxGradient {
   __device__ void finish(const Tile& tile, const Run<A, kRows>& run, uint64_t records, Pieces<Summary> wholes) const {
     if (wholes.head.place != number(tile)) records &= ~uint64_t{1} << run.head_end();
     if (wholes.tail.place != number(tile)) records &= (uint64_t{1} << run.tail_start()) - 1;
-    hand_to_pieces(tile, {PoolMode::kMax}, d_out);
+    hand_to_pieces(tile, {SequenceMode::kMax}, d_out);
     __syncthreads();
     send_to_one_row(run, records);
   }
 };
 
 }  // namespace
-}  // namespace cuda
+}  // namespace cuda::ragged
 
 template <class T>
-void spread_pooled(Cuda& call, const Segments& segments, Pooling pooling, const T* d_out, T* dx) {
+void spread_pooled(Cuda& call, const Segments& segments, SequencePooling pooling, const T* d_out, T* dx) {
   using namespace cuda;
+  using namespace cuda::ragged;
   Tiling plan(segments, kElementType<T>, kRunRows<Wide<T>>, {dx});
   plan.prepare(call);
   call.launch_with_shared(spread_tiles<Wide<T>>, plan.jobs, plan.threads, plan.shared_bytes(1), plan, pooling, d_out,
@@ -126,6 +127,7 @@ void spread_pooled(Cuda& call, const Segments& segments, Pooling pooling, const 
 template <class T>
 void spread_to_maxima(Cuda& call, const Segments& segments, const T* d_out, const T* x, T* dx) {
   using namespace cuda;
+  using namespace cuda::ragged;
   if (segments.rows / kRunRows<float> >= UINT32_MAX - kMostTileThreads) fail("X has too many rows for CUDA.");
   rewrite_segments<T>(call, segments, MaxGradient<Wide<T>>{{x}, d_out, dx}, {x, dx});
 }

@@ -6,23 +6,23 @@
 
 namespace ort_ops {
 
-enum class PoolMode { kSum, kMean, kSqrt, kFirst, kLast, kMax };
+enum class SequenceMode { kSum, kMean, kSqrt, kFirst, kLast, kMax };
 
-struct Pooling {
-  PoolMode mode;
+struct SequencePooling {
+  SequenceMode mode;
   float pad_value;
 
-  ORT_OPS_HOST_DEVICE bool takes_one_row() const { return mode == PoolMode::kFirst || mode == PoolMode::kLast; }
-  ORT_OPS_HOST_DEVICE bool divides() const { return mode == PoolMode::kMean || mode == PoolMode::kSqrt; }
+  ORT_OPS_HOST_DEVICE bool takes_one_row() const { return mode == SequenceMode::kFirst || mode == SequenceMode::kLast; }
+  ORT_OPS_HOST_DEVICE bool divides() const { return mode == SequenceMode::kMean || mode == SequenceMode::kSqrt; }
   ORT_OPS_HOST_DEVICE int64_t row_taken(int64_t begin, int64_t end) const {
-    return mode == PoolMode::kFirst ? begin : end - 1;
+    return mode == SequenceMode::kFirst ? begin : end - 1;
   }
 
   // What the sum of a sequence, or its gradient, is divided by.
   template <class A>
   ORT_OPS_HOST_DEVICE A divisor(int64_t length) const {
     const A count = static_cast<A>(length);
-    return mode == PoolMode::kMean ? count : mode == PoolMode::kSqrt ? std::sqrt(count) : 1;
+    return mode == SequenceMode::kMean ? count : mode == SequenceMode::kSqrt ? std::sqrt(count) : 1;
   }
 
 #ifdef __CUDACC__
@@ -31,7 +31,7 @@ struct Pooling {
   __device__ A divided(A value, Int length) const {
     const A count = static_cast<A>(length);
     if constexpr (sizeof(A) == 8) return value / divisor<A>(length);
-    return mode == PoolMode::kMean ? __fdividef(value, count) : value * rsqrtf(count);
+    return mode == SequenceMode::kMean ? __fdividef(value, count) : value * rsqrtf(count);
   }
 #endif
 };

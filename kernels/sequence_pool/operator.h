@@ -8,12 +8,12 @@
 namespace ort_ops {
 
 // The mode's attribute. Max is the last one, and only an operator that reads X takes it.
-inline PoolMode pool_mode(const Attributes& attributes, PoolMode last) {
+inline SequenceMode sequence_mode(const Attributes& attributes, SequenceMode last) {
   constexpr const char* kNames[] = {"sum", "mean", "sqrt", "first", "last", "max"};
   const std::string name = attributes.text("mode", "sum");
   std::string known;
   for (int mode = 0; mode <= static_cast<int>(last); ++mode) {
-    if (name == kNames[mode]) return static_cast<PoolMode>(mode);
+    if (name == kNames[mode]) return static_cast<SequenceMode>(mode);
     known += (mode > 0 ? ", " : "") + std::string(kNames[mode]);
   }
   fail("mode is '%s', but must be one of %s.", name.c_str(), known.c_str());
@@ -23,7 +23,7 @@ struct SequencePool {
   static Signature signature() { return {kPublicDomain, "SequencePool", {{"X"}, {"Offsets", kInt64}}, {{"Out"}}}; }
 
   explicit SequencePool(const Attributes& attributes)
-      : pooling{pool_mode(attributes, PoolMode::kMax), attributes.real("pad_value", 0)} {}
+      : pooling{sequence_mode(attributes, SequenceMode::kMax), attributes.real("pad_value", 0)} {}
 
   template <class T, class Device>
   void run(Device& call) const {
@@ -34,7 +34,7 @@ struct SequencePool {
     if (element_count(shape) > 0) pool(call, segments, pooling, x.data<T>(), out);
   }
 
-  Pooling pooling;
+  SequencePooling pooling;
 };
 
 struct SequencePoolGrad {
@@ -42,7 +42,8 @@ struct SequencePoolGrad {
     return {kInternalDomain, "SequencePoolGrad", {{"dOut"}, {"Offsets", kInt64}, {"Rows", kInt64 | kOnHost}}, {{"dX"}}};
   }
 
-  explicit SequencePoolGrad(const Attributes& attributes) : pooling{pool_mode(attributes, PoolMode::kLast), 0} {}
+  explicit SequencePoolGrad(const Attributes& attributes)
+      : pooling{sequence_mode(attributes, SequenceMode::kLast), 0} {}
 
   template <class T, class Device>
   void run(Device& call) const {
@@ -54,7 +55,7 @@ struct SequencePoolGrad {
     if (element_count(shape) > 0) spread_pooled(call, segments, pooling, d_out.data<T>(), dx);
   }
 
-  Pooling pooling;
+  SequencePooling pooling;
 };
 
 struct SequenceMaxGrad {

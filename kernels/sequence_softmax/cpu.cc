@@ -4,7 +4,7 @@
 #include "sequence_softmax/operator.h"
 
 namespace ort_ops {
-namespace cpu {
+namespace cpu::ragged {
 namespace {
 
 template <class A>
@@ -66,7 +66,7 @@ struct Softmax {
 template <class A>
 struct SoftmaxGradient {
   static constexpr bool kRewrites = true;
-  using Summary = Total<A>;
+  using Summary = PartialSum<A>;
 
   BlockReader<A> d_out, out;
   BlockWriter<A> dx;
@@ -119,18 +119,18 @@ struct SoftmaxGradient {
 };
 
 }  // namespace
-}  // namespace cpu
+}  // namespace cpu::ragged
 
 template <class T>
 void segment_softmax(Cpu& call, const Segments& segments, const T* x, T* out) {
-  using namespace cpu;
+  using namespace cpu::ragged;
   const Softmax<Wide<T>> op{reader_of(x, segments.width), writer_of(out, segments.rows, segments.width)};
   reduce_segments<Wide<T>>(call, segments, op);
 }
 
 template <class T>
 void segment_softmax_gradient(Cpu& call, const Segments& segments, const T* d_out, const T* out, T* dx) {
-  using namespace cpu;
+  using namespace cpu::ragged;
   const int64_t width = segments.width;
   const SoftmaxGradient<Wide<T>> op{reader_of(d_out, width), reader_of(out, width),
                                     writer_of(dx, segments.rows, width)};

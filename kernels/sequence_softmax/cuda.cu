@@ -5,13 +5,13 @@
 #include "sequence_softmax/operator.h"
 
 namespace ort_ops {
-namespace cuda {
+namespace cuda::ragged {
 namespace {
 
 template <class A>
 struct Softmax {
   static constexpr int kInputs = 1, kRows = kRunRows<A>, kRegisters = sizeof(A) == 8 ? 96 : 64;
-  using Tile = cuda::Tile<A, kRows>;
+  using Tile = ragged::Tile<A, kRows>;
   using Summary = PowerSum<A>;
 
   struct Memory {
@@ -55,8 +55,8 @@ struct Softmax {
 template <class A>
 struct SoftmaxGradient {
   static constexpr int kInputs = 2, kRows = kRunRows<A, kInputs>, kRegisters = sizeof(A) == 8 ? 96 : 64;
-  using Tile = cuda::Tile<A, kRows>;
-  using Summary = Total<A>;
+  using Tile = ragged::Tile<A, kRows>;
+  using Summary = PartialSum<A>;
 
   struct Memory {
     A shares[kRows], slopes[kRows];
@@ -88,16 +88,17 @@ struct SoftmaxGradient {
 };
 
 }  // namespace
-}  // namespace cuda
+}  // namespace cuda::ragged
 
 template <class T>
 void segment_softmax(Cuda& call, const Segments& segments, const T* x, T* out) {
-  cuda::rewrite_segments<T>(call, segments, cuda::Softmax<Wide<T>>{{x}, out}, {x, out});
+  cuda::ragged::rewrite_segments<T>(call, segments, cuda::ragged::Softmax<Wide<T>>{{x}, out}, {x, out});
 }
 
 template <class T>
 void segment_softmax_gradient(Cuda& call, const Segments& segments, const T* d_out, const T* out, T* dx) {
-  cuda::rewrite_segments<T>(call, segments, cuda::SoftmaxGradient<Wide<T>>{{out, d_out}, dx}, {out, d_out, dx});
+  cuda::ragged::rewrite_segments<T>(call, segments, cuda::ragged::SoftmaxGradient<Wide<T>>{{out, d_out}, dx},
+                                    {out, d_out, dx});
 }
 
 static const Registration<Cuda, SequenceSoftmax, SequenceSoftmaxGrad> registration;

@@ -6,7 +6,7 @@
 #include "common/cpu/add.h"
 #include "common/cpu/chunks.h"
 
-namespace ort_ops::cpu {
+namespace ort_ops::cpu::ragged {
 
 constexpr int kSlabWidth = 256;
 
@@ -137,4 +137,4 @@ void sum_columns(const A* values, int rows, int columns, A* sums) {
   fold_columns(values, rows, columns, A(0), sums, [](A total, A value) { return total + value; });
 }
 
-}  // namespace ort_ops::cpu
+}  // namespace ort_ops::cpu::ragged

@@ -1,6 +1,6 @@
 #include "common/cpu/segment_reduce.h"
 
-namespace ort_ops::cpu {
+namespace ort_ops::cpu::ragged {
 
 SegmentWork::SegmentWork(const Segments& segments, int block_size)
     : width(segments.width), slabs(ceil_div(width, kSlabWidth)), block_rows(block_size / lesser(width, kSlabWidth)) {
@@ -22,4 +22,4 @@ SegmentWork::SegmentWork(const Segments& segments, int block_size)
   }
 }
 
-}  // namespace ort_ops::cpu
+}  // namespace ort_ops::cpu::ragged

@@ -12,7 +12,7 @@
 #include "common/cpu/segment_blocks.h"
 #include "common/segments.h"
 
-namespace ort_ops::cpu {
+namespace ort_ops::cpu::ragged {
 
 // Consecutive sequences, in one slab of columns.
 struct Group {
@@ -100,4 +100,4 @@ void reduce_segments(Cpu& call, const Segments& segments, const Operator& op) {
   });
 }
 
-}  // namespace ort_ops::cpu
+}  // namespace ort_ops::cpu::ragged

@@ -13,7 +13,7 @@
 #include "common/cuda/segment_staging.cuh"
 #include "common/cuda/segment_summaries.cuh"
 
-namespace ort_ops::cuda {
+namespace ort_ops::cuda::ragged {
 
 constexpr int kMostPolls = 100;
 constexpr int kCollectors = 4;  // threads that fetch a column's summaries from each side
@@ -199,4 +199,4 @@ void rewrite_segments(Cuda& call, const Segments& segments, const Operator& op,
                           op, exchange, true);
 }
 
-}  // namespace ort_ops::cuda
+}  // namespace ort_ops::cuda::ragged

@@ -4,7 +4,7 @@
 #include "common/cuda/pack.cuh"
 #include "common/cuda/segment_tiles.cuh"
 
-namespace ort_ops::cuda {
+namespace ort_ops::cuda::ragged {
 
 template <class T>
 struct alignas(16) WidePack {
@@ -131,4 +131,4 @@ __device__ __forceinline__ void fill_with_nan(const Tile& tile) {
   for (int i = tile.thread; i < tile.size(); i += tile.plan.threads) tile.values[i] = not_a_number<typename Tile::A>();
 }
 
-}  // namespace ort_ops::cuda
+}  // namespace ort_ops::cuda::ragged

@@ -4,7 +4,7 @@
 
 #include "common/cuda/segment_tiles.cuh"
 
-namespace ort_ops::cuda {
+namespace ort_ops::cuda::ragged {
 
 template <class Summary>
 struct Pieces {
@@ -99,4 +99,4 @@ __device__ __forceinline__ void summarise_long_sequence(const Tiling& plan, cons
   if (stores) store(edge, place, total);
 }
 
-}  // namespace ort_ops::cuda
+}  // namespace ort_ops::cuda::ragged

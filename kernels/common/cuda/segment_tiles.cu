@@ -4,7 +4,7 @@
 
 #include "common/cuda/pack.cuh"
 
-namespace ort_ops::cuda {
+namespace ort_ops::cuda::ragged {
 namespace {
 
 constexpr int kSlabWidth = 32, kMostBandSlabs = 8, kSearchThreads = 256;
@@ -70,4 +70,4 @@ int Tiling::shared_bytes(int inputs) const {
   return inputs * tile_rows * pitch.value() * greater(bytes_of(type), 4) + tile_rows + 3 * runs;
 }
 
-}  // namespace ort_ops::cuda
+}  // namespace ort_ops::cuda::ragged

@@ -8,7 +8,7 @@
 #include "common/cuda/device.cuh"
 #include "common/cuda/offsets.cuh"
 
-namespace ort_ops::cuda {
+namespace ort_ops::cuda::ragged {
 
 constexpr int kMostTileThreads = 320;
 
@@ -235,4 +235,4 @@ struct Tile {
   }
 };
 
-}  // namespace ort_ops::cuda
+}  // namespace ort_ops::cuda::ragged
