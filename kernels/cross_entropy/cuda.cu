@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kMostRowThreads) cross_entropy_grad_kernel(Tea
 template <class T>
 void evaluate(Cuda& call, const CrossEntropyPass<T>& pass) {
   using namespace cuda;
-  const RowLaunch launch(pass.targets.shape, kPackSize<T>);
+  const RowLaunch launch(pass.targets.shape, kPackSize<T>, /*packs_each=*/16, /*most_lanes_log2=*/7);
   Totals* parts = launch.blocks > 1 ? call.scratch<Totals>(launch.blocks) : nullptr;
   call.launch(cross_entropy_kernel<T>, launch.blocks, launch.threads, launch.team, pass, parts);
   if (parts) call.launch(cross_entropy_mean_kernel, 1, kMostRowThreads, parts, launch.blocks, pass.mean, pass.count);
@@ -126,7 +126,7 @@ void evaluate(Cuda& call, const CrossEntropyPass<T>& pass) {
 template <class T>
 void evaluate(Cuda& call, const CrossEntropyGradPass<T>& pass) {
   using namespace cuda;
-  const RowLaunch launch(pass.targets.shape, kPackSize<T>);
+  const RowLaunch launch(pass.targets.shape, kPackSize<T>, /*packs_each=*/4, /*most_lanes_log2=*/9);
   call.launch(cross_entropy_grad_kernel<T>, launch.blocks, launch.threads, launch.team, pass);
 }
 

@@ -8,21 +8,17 @@ namespace cpu {
 namespace {
 
 template <class A>
-A centre_of(const Standardiser& norm, Source<A>& x, int64_t start) {
+A centre_of(const Standardiser<A>& norm, Source<A>& x, int64_t start) {
   double total = 0;
-  for_each_chunk(norm.centred ? norm.shape.width : 0,
-                 [&](int64_t column, int count) { total += add_up_chunk(x(start + column, count), count); });
+  for_each_chunk(norm.centred ? norm.shape.width : 0, [&](int64_t column, int count) {
+    total += sum_of<A>(count, [values = x(start + column, count)](int i) { return values[i]; });
+  });
   return norm.centre(total);
 }
 
 template <class A>
-A sum_of_squares(const A* values, int count, A centre) {
-  return sum_of<A>(count, [=](int i) { return (values[i] - centre) * (values[i] - centre); });
-}
-
-template <class A>
 struct Forward {
-  const Standardiser& norm;
+  const Standardiser<A>& norm;
   const A *scale, *bias;
   Source<A> x, residual, summed;
   Sink<A> sum, y;
@@ -38,7 +34,8 @@ struct Forward {
     const A centre = centre_of(norm, summed, start);
     double squares = 0;
     for_each_chunk(width, [&](int64_t column, int count) {
-      squares += sum_of_squares(summed(start + column, count), count, centre);
+      const A* values = summed(start + column, count);
+      squares += sum_of<A>(count, [=](int i) { return (values[i] - centre) * (values[i] - centre); });
     });
     const A inverse = norm.inverse_deviation(squares);
     for_each_chunk(width, [&](int64_t column, int count) {
@@ -52,7 +49,7 @@ struct Forward {
 
 template <class A>
 struct Backward {
-  const Standardiser& norm;
+  const Standardiser<A>& norm;
   const A* scale;
   Source<A> d_y, x, d_sum;
   Sink<A> d_x;
@@ -61,14 +58,13 @@ struct Backward {
   void operator()(int64_t start) {
     const A centre = centre_of(norm, x, start);
     double scaled = 0, squares = 0, products = 0;
-    Chunk<A> chunk;
-    A* terms = chunk.values;
     for_each_chunk(norm.shape.width, [&](int64_t column, int count) {
       const A *values = x(start + column, count), *slopes = d_y(start + column, count), *gains = scale + column;
-      tabulate(terms, count, [=](int i) { return slopes[i] * gains[i]; });
-      scaled += add_up_chunk(terms, count);
-      squares += sum_of_squares(values, count, centre);
-      products += sum_of<A>(count, [=](int i) { return terms[i] * (values[i] - centre); });
+      const auto sums = sums_of<A, 3>(count, [=](int i) {
+        const A deviation = values[i] - centre, weighted = slopes[i] * gains[i];
+        return Results<A, 3>{weighted, deviation * deviation, weighted * deviation};
+      });
+      scaled += sums.values[0], squares += sums.values[1], products += sums.values[2];
     });
     const NormSlope<A> slope(norm, scaled, squares, products);
     for_each_chunk(norm.shape.width, [&](int64_t column, int count) {

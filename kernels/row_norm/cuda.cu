@@ -9,7 +9,7 @@ namespace {
 template <class T>
 __global__ void __launch_bounds__(kHeldThreads) any_row_norm_kernel(Team team, RowNormPass<T> pass) {
   using A = Wide<T>;
-  const Standardiser& norm = pass.norm;
+  const auto& norm = pass.norm;
   const int64_t start = team.index() * norm.shape.width, width = team.index() < norm.shape.rows ? norm.shape.width : 0;
   const auto summed = [&](int64_t i) {
     return pass.residual ? narrow<T>(widen(pass.x[start + i]) + widen(pass.residual[start + i])) : pass.x[start + i];
@@ -39,7 +39,7 @@ template <class T>
 __global__ void __launch_bounds__(kHeldThreads)
     any_row_norm_grad_kernel(Team team, RowNormGradPass<T> pass, Wide<T>* parts) {
   using A = Wide<T>;
-  const Standardiser& norm = pass.norm;
+  const auto& norm = pass.norm;
   const int64_t width = norm.shape.width;
 #pragma unroll 1
   for (int64_t row = blockIdx.x; row < norm.shape.rows; row += gridDim.x) {
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kFoldThreads)
 
 template <class... Tensors>
 bool can_hold(int64_t width, const Tensors*... tensors) {
-  return width % 4 == 0 && width <= kHeldThreads * kHeld && (is_aligned(tensors) && ...);
+  return width % 4 == 0 && width <= kHeldThreads * kMostHeld && (is_aligned(tensors) && ...);
 }
 
 Team team_for(int64_t width, int elements_each) {
@@ -108,7 +108,7 @@ void evaluate(Cuda& call, const RowNormPass<T>& pass) {
   if constexpr (!std::is_same_v<T, double>) {
     if (can_hold(width, pass.x, pass.residual, pass.scale, pass.bias, pass.y, pass.sum)) {
       kernel = row_norm_kernel<T>;
-      team = team_for(width, kHeld);
+      team = team_for(width, kMostHeld);
     }
   }
   const int threads = greater(1 << team.lanes_log2, kUsualThreads);
@@ -125,8 +125,9 @@ void evaluate(Cuda& call, const RowNormGradPass<T>& pass) {
   int threads = 1 << team.lanes_log2, blocks_per_processor = 2 * kHeldThreads / threads;
   if constexpr (!std::is_same_v<T, double>) {
     if (can_hold(width, pass.d_y, pass.x, pass.d_sum, pass.scale, pass.d_x)) {
-      kernel = row_norm_grad_kernel<T>;
-      team = team_for(width, kHeld);
+      team = team_for(width, kMostHeld);
+      // Widths such as 384 and 768 would leave a quarter of the arithmetic idle.
+      kernel = width <= 12 << team.lanes_log2 ? row_norm_grad_kernel<T, 12> : row_norm_grad_kernel<T, kMostHeld>;
       threads = kHeldThreads, blocks_per_processor = 1;
     }
   }

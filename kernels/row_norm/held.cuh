@@ -6,12 +6,13 @@
 
 namespace ort_ops::cuda {
 
-constexpr int kQuads = 4, kHeld = 4 * kQuads;  // for each thread
+constexpr int kMostHeld = 16;  // elements for each thread
 constexpr int kHeldThreads = 512;
 
 // One thread's elements of a row, as they are stored. Those past the row's end are zeros.
-template <class T>
+template <class T, int kHeld = kMostHeld>
 class Held {
+  static constexpr int kQuads = kHeld / 4;
   using Quad = std::conditional_t<sizeof(T) == 2, uint2, uint4>;
 
  public:
@@ -44,8 +45,8 @@ class Held {
 };
 
 // The deviations from the centre, and zeros past the row's end.
-template <class T>
-__device__ __forceinline__ void deviate(Team team, const Held<T>& x, float centre, int quads,
+template <class T, int kHeld>
+__device__ __forceinline__ void deviate(Team team, const Held<T, kHeld>& x, float centre, int quads,
                                         float (&deviations)[kHeld]) {
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) deviations[i] = x[i] - (team.lane() + i / 4 * team.lanes() < quads ? centre : 0);
@@ -53,7 +54,8 @@ __device__ __forceinline__ void deviate(Team team, const Held<T>& x, float centr
 
 template <class T>
 __global__ void __launch_bounds__(kHeldThreads) row_norm_kernel(Team team, RowNormPass<T> pass) {
-  const Standardiser& norm = pass.norm;
+  constexpr int kHeld = kMostHeld;
+  const auto& norm = pass.norm;
   const int64_t row = team.index(), start = row * norm.shape.width;
   const int quads = row < norm.shape.rows ? norm.shape.width / 4 : 0;
   Held<T> x(team, pass.x, start, quads);
@@ -80,10 +82,11 @@ __global__ void __launch_bounds__(kHeldThreads) row_norm_kernel(Team team, RowNo
 }
 
 // Adds up the sums of the block's teams, into one row. The whole block must call it.
+template <int kHeld>
 __device__ __forceinline__ void add_up_teams(Team team, const float (&sums)[kHeld], int width, float* out) {
   __shared__ __align__(16) float rows[kHeldThreads * kHeld];
   __syncthreads();
-  Held<float>(sums).store(team, rows + team.place() * width, width / 4);
+  Held<float, kHeld>(sums).store(team, rows + team.place() * width, width / 4);
   __syncthreads();
 #pragma unroll 1
   for (int column = threadIdx.x; column < width; column += kHeldThreads) {
@@ -95,17 +98,17 @@ __device__ __forceinline__ void add_up_teams(Team team, const float (&sums)[kHel
 }
 
 // Each team takes many rows, and keeps their sums for dScale and dBias. `parts` is [blocks, 2, width], or null.
-template <class T>
+template <class T, int kHeld>
 __global__ void __launch_bounds__(kHeldThreads) row_norm_grad_kernel(Team team, RowNormGradPass<T> pass, float* parts) {
-  const Standardiser& norm = pass.norm;
-  const int width = norm.shape.width;
-  const Held<float> scale(team, pass.scale, 0, width / 4);
+  const auto& norm = pass.norm;
+  const int width = norm.shape.width, teams = gridDim.x * team.per_block();
+  const Held<float, kHeld> scale(team, pass.scale, 0, width / 4);
   float d_scale[kHeld] = {}, d_bias[kHeld] = {};
 #pragma unroll 1
-  for (int64_t row = team.index(); __any_sync(kAllLanes, row < norm.shape.rows); row += gridDim.x * team.per_block()) {
+  for (int64_t row = team.index(); __any_sync(kAllLanes, row < norm.shape.rows); row += teams) {
     const int64_t start = row * width;
     const int quads = row < norm.shape.rows ? width / 4 : 0;
-    const Held<T> x(team, pass.x, start, quads), d_y(team, pass.d_y, start, quads),
+    const Held<T, kHeld> x(team, pass.x, start, quads), d_y(team, pass.d_y, start, quads),
         d_sum(team, pass.d_sum, start, quads);
     float values[kHeld], first[2] = {}, second[2] = {};
 #pragma unroll
@@ -123,7 +126,7 @@ __global__ void __launch_bounds__(kHeldThreads) row_norm_grad_kernel(Team team, 
       d_bias[i] += d_y[i];
       values[i] = slope(values[i], d_y[i] * scale[i]) + d_sum[i];
     }
-    if (pass.d_x) Held<T>(values).store(team, pass.d_x + start, quads);
+    if (pass.d_x) Held<T, kHeld>(values).store(team, pass.d_x + start, quads);
   }
   if (!parts) return;
   add_up_teams(team, d_scale, width, parts + blockIdx.x * 2 * width);

@@ -8,20 +8,24 @@
 
 namespace ort_ops {
 
+template <class A>
 struct Standardiser {
   RowShape shape;
-  float epsilon;
+  A epsilon, inverse_width;
   bool centred;
 
-  // What a row is centred on, given its sum.
-  template <class A>
+  // What a row is centred on, given its sum. The second step makes the quotient as exact as a division.
   ORT_OPS_HOST_DEVICE A centre(A total) const {
-    return centred ? total / static_cast<A>(shape.width) : 0;
+    const A estimate = total * inverse_width;
+    return centred ? std::fma(std::fma(-estimate, static_cast<A>(shape.width), total), inverse_width, estimate) : 0;
   }
 
-  template <class A>
   ORT_OPS_HOST_DEVICE A inverse_deviation(A sum_of_squares) const {
-    return 1 / std::sqrt(sum_of_squares / static_cast<A>(shape.width) + epsilon);
+#ifdef __CUDA_ARCH__
+    return rsqrt(sum_of_squares * inverse_width + epsilon);
+#else
+    return 1 / std::sqrt(sum_of_squares * inverse_width + epsilon);
+#endif
   }
 };
 
@@ -30,10 +34,10 @@ template <class A>
 struct NormSlope {
   A inverse, offset, tilt;
 
-  ORT_OPS_HOST_DEVICE NormSlope(const Standardiser& norm, A sum_of_scaled, A sum_of_squares, A sum_of_products)
+  ORT_OPS_HOST_DEVICE NormSlope(const Standardiser<A>& norm, A sum_of_scaled, A sum_of_squares, A sum_of_products)
       : inverse(norm.inverse_deviation(sum_of_squares)),
-        offset(norm.centre(sum_of_scaled)),
-        tilt(sum_of_products * inverse * inverse / static_cast<A>(norm.shape.width)) {}
+        offset(norm.centred ? sum_of_scaled * norm.inverse_width : 0),
+        tilt(sum_of_products * inverse * inverse * norm.inverse_width) {}
 
   ORT_OPS_HOST_DEVICE A operator()(A deviation, A scaled) const {
     return (scaled - offset - deviation * tilt) * inverse;
@@ -42,7 +46,7 @@ struct NormSlope {
 
 template <class T>
 struct RowNormPass {
-  Standardiser norm;
+  Standardiser<Wide<T>> norm;
   const T *x, *residual;  // `residual`, `bias` and `sum` may be null
   const Wide<T>*scale, *bias;
   T *y, *sum;
@@ -50,7 +54,7 @@ struct RowNormPass {
 
 template <class T>
 struct RowNormGradPass {
-  Standardiser norm;
+  Standardiser<Wide<T>> norm;
   const T *d_y, *x, *d_sum;  // `d_sum` and each output may be null
   const Wide<T>* scale;
   T* d_x;
@@ -63,10 +67,11 @@ class RowNormBase {
       : epsilon_(attributes.real("epsilon", 1e-5f)), centred_(attributes.integer("centred", 1)) {}
 
  protected:
-  Standardiser standardiser(const Tensor& x, const Tensor& scale) const {
+  template <class A>
+  Standardiser<A> standardiser(const Tensor& x, const Tensor& scale) const {
     const RowShape shape = rows_of(x);
     scale.require_shape({shape.width}, "a row");
-    return {shape, epsilon_, centred_};
+    return {shape, epsilon_, A{1} / shape.width, centred_};
   }
 
  private:
@@ -88,8 +93,8 @@ struct RowNorm : RowNormBase {
   void run(Device& call) const {
     using A = Wide<T>;
     const Tensor x = call.input(0), scale = call.input(1), bias = call.input(2), residual = call.input(3);
-    const Standardiser norm = standardiser(x, scale);
-    bias.require_shape({norm.shape.width}, "a row");
+    const auto norm = standardiser<A>(x, scale);
+    bias.require_shape(scale.shape, "a row");
     residual.require_shape_of(x);
     T *y = call.template output<T>(0, x.shape), *sum = call.template output<T>(1, x.shape);
     if (x.size() == 0) return;
@@ -111,7 +116,7 @@ struct RowNormGrad : RowNormBase {
   void run(Device& call) const {
     using A = Wide<T>;
     const Tensor d_y = call.input(0), x = call.input(1), scale = call.input(2), d_sum = call.input(3);
-    const Standardiser norm = standardiser(x, scale);
+    const auto norm = standardiser<A>(x, scale);
     d_y.require_shape_of(x);
     d_sum.require_shape_of(x);
     T* d_x = call.template output<T>(0, x.shape);

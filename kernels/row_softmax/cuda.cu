@@ -49,13 +49,13 @@ __global__ void __launch_bounds__(kMostRowThreads) softmax_grad_kernel(Team team
 
 template <class T>
 void evaluate(Cuda& call, const SoftmaxPass<T>& pass) {
-  const cuda::RowLaunch launch(pass.shape, cuda::kPackSize<T>);
+  const cuda::RowLaunch launch(pass.shape, cuda::kPackSize<T>, /*packs_each=*/4, /*most_lanes_log2=*/8);
   call.launch(cuda::softmax_kernel<T>, launch.blocks, launch.threads, launch.team, pass);
 }
 
 template <class T>
 void evaluate(Cuda& call, const SoftmaxGradPass<T>& pass) {
-  const cuda::RowLaunch launch(pass.shape, cuda::kPackSize<T>);
+  const cuda::RowLaunch launch(pass.shape, cuda::kPackSize<T>, /*packs_each=*/2, /*most_lanes_log2=*/9);
   call.launch(cuda::softmax_grad_kernel<T>, launch.blocks, launch.threads, launch.team, pass);
 }
 

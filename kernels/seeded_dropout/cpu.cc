@@ -7,7 +7,7 @@ namespace cpu {
 namespace {
 
 template <class A>
-void drop(const DropoutMask<A> mask, int64_t begin, int64_t end, Source<A> x, Sink<A> y) {
+void drop(const DropoutMask<A> mask, int64_t begin, int64_t end, Source<A>&& x, Sink<A> y) {
   for_each_chunk(end - begin, [&](int64_t done, int count) {
     const A* values = x(begin + done, count);
     y(begin + done, count, [=, base = residue(begin + done)](int i) { return values[i] * mask.factor(base, i); });

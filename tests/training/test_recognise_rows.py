@@ -139,6 +139,13 @@ def test_patterns(name, dtype, device_backend):
             assert_close(found[key], array, 2e-5 if dtype == "float32" else 1e-2, key)
 
 
+def test_a_bad_label_in_the_models_own_loss_is_named():
+    g = ort_ops.Builder()
+    loss = g.SoftmaxCrossEntropyLoss(g.weight("w", normal(2, 3)), g.input("labels", "int64", [2]))
+    with pytest.raises(Exception, match="a label is not one of the classes"):
+        loss_and_gradients(g.model(loss=loss), {"labels": np.array([0, 3])}, loss=None)
+
+
 def test_a_trained_epsilon_is_no_constant():
     g = ort_ops.Builder()
     x = g.input("x", "float32", [2, 4])

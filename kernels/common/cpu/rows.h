@@ -17,12 +17,16 @@ template <class A>
 class Source {
  public:
   template <class T>
-  Source(const T* data) : data_(data), read_(read_as<T>) {}
+  Source(const T* data) : data_(data), read_(std::is_same_v<A, T> ? nullptr : read_as<T>) {}
 
   explicit operator bool() const { return data_; }
 
   // Valid until the next call.
-  const A* operator()(int64_t begin, int count) { return read_(data_, begin, count, chunk_); }
+  const A* operator()(int64_t begin, int count) {
+    if (!read_ && begin < furthest_) return static_cast<const A*>(data_) + begin;
+    furthest_ = begin + count;
+    return read_ ? read_(data_, begin, count, chunk_) : read_as<A>(data_, begin, count, chunk_);
+  }
 
  private:
   template <class T>
@@ -32,6 +36,7 @@ class Source {
 
   const void* data_;
   const A* (*read_)(const void*, int64_t, int, Chunk<A>&);
+  int64_t furthest_ = 0;  // what lies before it needs no prefetching
   Chunk<A> chunk_;
 };
 
@@ -79,19 +84,40 @@ void for_each_chunk(int64_t width, const Visit& visit) {
   for (int64_t column = 0; column < width; column += kChunkSize) visit(column, lesser(kChunkSize, width - column));
 }
 
-template <class A>
-A add_up_chunk(const A* values, int count) {
-  A total;
-  vectorized([&] { total = add_up(values, count); });
-  return total;
+// The sums over one chunk of the Results of terms(i). The order of additions is the same for every vector width.
+template <class A, int kCount, class Terms>
+Results<A, kCount> sums_of(int count, const Terms& shared_terms) {
+  typedef A Vector __attribute__((vector_size(8 * sizeof(A)), aligned(alignof(A)), may_alias));
+  constexpr int kStep = 16;
+  Results<A, kCount> totals;
+  vectorized([count, &shared_terms, &totals] {
+    const Terms terms = shared_terms;
+    const int whole = count / kStep * kStep, rest = count - whole;
+    A step[kCount][kStep];
+    const auto fill = [&](int first, int length) {
+      for (int i = 0; i < length; ++i) {
+        const Results<A, kCount> next = terms(first + i);
+        for (int k = 0; k < kCount; ++k) step[k][i] = next.values[k];
+      }
+    };
+    Vector lanes[kCount] = {};
+    for (int first = 0; first < whole; first += kStep) {
+      fill(first, kStep);
+      for (int k = 0; k < kCount; ++k)
+        lanes[k] += *reinterpret_cast<Vector*>(step[k]) + *reinterpret_cast<Vector*>(step[k] + 8);
+    }
+    fill(whole, rest);
+    for (int k = 0; k < kCount; ++k) {
+      const Vector& v = lanes[k];
+      totals.values[k] = ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])) + add_up(step[k], rest);
+    }
+  });
+  return totals;
 }
 
-// The sum of term(i) over one chunk.
 template <class A, class Term>
 A sum_of(int count, const Term& term) {
-  Chunk<A> terms;
-  tabulate(terms.values, count, term);
-  return add_up_chunk(terms.values, count);
+  return sums_of<A, 1>(count, [term](int i) { return Results<A, 1>{term(i)}; }).values[0];
 }
 
 template <class A>

@@ -50,10 +50,10 @@ struct Team {
  private:
   template <class A, int kCount, class Combine>
   __device__ __forceinline__ static void exchange(A (&values)[kCount], int steps, Combine both) {
-#pragma unroll 1
-    for (int distance = (1 << lesser(steps, kWarpSizeLog2)) / 2; distance > 0; distance /= 2) {
 #pragma unroll
-      for (int k = 0; k < kCount; ++k) values[k] = both(values[k], __shfl_xor_sync(kAllLanes, values[k], distance));
+    for (int step = 0; step < kWarpSizeLog2 && step < steps; ++step) {
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) values[k] = both(values[k], __shfl_xor_sync(kAllLanes, values[k], 1 << step));
     }
   }
 
@@ -67,20 +67,25 @@ struct Team {
   }
 };
 
-// A launch with a team for each row, whose threads take a few packs each. Few short rows share one block.
+// A launch with a team for each row. Few short rows share one block.
 struct RowLaunch {
   Team team;
   int threads;
   int64_t blocks;
 
-  RowLaunch(RowShape shape, int pack_size) {
-    constexpr int kPacksEach = 4, kMostLanesLog2 = 9, kUsualThreads = 128;
-    int lanes_log2 = lesser(ceil_log2(ceil_div(shape.width, pack_size * kPacksEach)), kMostLanesLog2);
-    const bool is_small = shape.rows <= kMostRowThreads >> lanes_log2;
-    if (is_small) lanes_log2 = lesser(ceil_log2(shape.width), floor_log2(kMostRowThreads / greater(shape.rows, 1)));
+  // Many packs for each thread hide the fixed cost of a row, and few keep a row in the cache for a second pass.
+  RowLaunch(RowShape shape, int pack_size, int packs_each, int most_lanes_log2) {
+    constexpr int kUsualThreads = 128, kBusyThreads = 1 << 16;
+    const int64_t rows = greater(shape.rows, 1), packs = ceil_div(shape.width, pack_size);
+    const int usual = lesser(ceil_log2(ceil_div(packs, packs_each)), most_lanes_log2);
+    // More lanes, for whole cache lines in each load and work for every processor.
+    const int wanted = lesser(greater(ceil_log2(ceil_div(kBusyThreads, rows)), 3), 9);
+    int lanes_log2 = greater(usual, lesser(wanted, ceil_log2(ceil_div(packs, 4))));
+    const bool is_small = rows <= kMostRowThreads >> lanes_log2;
+    if (is_small) lanes_log2 = lesser(ceil_log2(shape.width), floor_log2(kMostRowThreads / rows));
     team = {lanes_log2};
     threads = is_small ? kMostRowThreads : greater(1 << lanes_log2, kUsualThreads);
-    blocks = greater(ceil_div(shape.rows, threads >> lanes_log2), 1);
+    blocks = ceil_div(rows, threads >> lanes_log2);
   }
 };
 
@@ -90,8 +95,8 @@ struct RowLaunch {
 template <class T, int kInputs, class Out, class Visit>
 __device__ __forceinline__ void sweep(Team team, int64_t start, int64_t width, const T* const (&inputs)[kInputs],
                                       Out out, Visit visit) {
-  constexpr int kSize = kPackSize<T>, kAtOnce = 2;
   constexpr bool kWrites = !std::is_same_v<Out, std::nullptr_t>;
+  constexpr int kSize = kPackSize<T>, kAtOnce = sizeof(T) == 8 ? 1 : kWrites || kInputs > 1 ? 2 : 4;
   bool aligned = is_aligned(out);
 #pragma unroll
   for (const T* input : inputs) aligned = aligned && is_aligned(input);
