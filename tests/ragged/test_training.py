@@ -262,5 +262,5 @@ def test_ever_changing_row_counts_cause_no_rebuild_and_no_growth(device_backend,
     counts = random.permutation(np.arange(100, 600))
     marks = [train([600, *counts[:100]]), *map(train, np.split(counts[100:], 5))]
     assert one.steps == 501 and len(opened) <= 2
-    # Keeping one activation for each shape would take 28 MB in each interval.
-    assert np.median(np.diff(marks)) < 2**19
+    # Keeping even the batches would take 450 kB in each interval.
+    assert np.median(np.diff(marks)) < 2**17
