@@ -14,9 +14,10 @@ set(exports "${CMAKE_CURRENT_SOURCE_DIR}/../cmake/exports.map")
 file(GLOB_RECURSE host_sources RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" CONFIGURE_DEPENDS *.cc)
 add_library(host_code OBJECT ${host_sources})
 target_include_directories(host_code PRIVATE .)
-# Neither flag changes a value: the first keeps results the same on every processor, and the second lets loops with a
-# comparison be vectorised.
-target_compile_options(host_code PRIVATE -ffp-contract=off -fno-trapping-math -Wall -Wextra $<$<BOOL:${STRICT}>:-Werror>)
+# No flag changes a value: the first keeps results the same on every processor, and the others let loops with a
+# comparison or a square root be vectorised.
+target_compile_options(host_code PRIVATE -ffp-contract=off -fno-trapping-math -fno-math-errno
+                       -Wall -Wextra $<$<BOOL:${STRICT}>:-Werror>)
 # Matrix products would take twice as long without fused multiply-adds.
 set_source_files_properties(common/cpu/gemm_tiles.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 

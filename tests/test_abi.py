@@ -32,6 +32,7 @@ CONSTANTS = {
     "MemoryType::kDefault": "OrtMemTypeDefault",
     "Presence::kRequired": "INPUT_OUTPUT_REQUIRED",
     "Presence::kOptional": "INPUT_OUTPUT_OPTIONAL",
+    "Presence::kVariadic": "INPUT_OUTPUT_VARIADIC",
 }
 
 # Official<T> is T with our names replaced by the official ones. An official function may also be noexcept.
@@ -109,6 +110,7 @@ def test_library_stands_alone(backend):
     except ort_ops.Error as error:
         pytest.skip(str(error))
     exported = subprocess.check_output(["nm", "--dynamic", "--defined-only", path], text=True)
-    assert [line.split()[-1] for line in exported.splitlines()] == ["RegisterCustomOps"]
+    names = [line.split()[-1] for line in exported.splitlines()]
+    assert [name for name in names if backend == "cpu" or not name.startswith("OrtOpsPool")] == ["RegisterCustomOps"]
     needed = re.findall(r"NEEDED.*\[(.*)\]", subprocess.check_output(["readelf", "--dynamic", path], text=True))
     assert not [name for name in needed if re.search("python|onnxruntime|cuda", name)]

@@ -10,7 +10,7 @@ Call::~Call() {
 }
 
 Tensor Call::input(size_t index) const {
-  const Parameter& parameter = node_.signature.inputs.at(index);
+  const Parameter& parameter = node_.signature.inputs[index % node_.signature.inputs.size()];
   Tensor tensor;
   tensor.name = parameter.name;
   const OrtValue* value = nullptr;

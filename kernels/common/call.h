@@ -13,6 +13,9 @@ class Call {
   // Fails if the input's type is not what the signature says.
   Tensor input(size_t index) const;
 
+  // How many nodes this one stands for; see Signature::repeats.
+  size_t repetitions() const { return node_.repetitions; }
+
   // Allocates an output. Null if nobody asked for it, and possibly if it is empty.
   template <class T>
   T* output(size_t index, const Shape& shape) {

@@ -68,7 +68,14 @@ Node::Node(const ort::Api& api, const OrtKernelInfo* info, const Signature& sign
   size_t output_count = 0;
   check(api, api.KernelInfo_GetInputCount(info, &input_count));
   check(api, api.KernelInfo_GetOutputCount(info, &output_count));
-  wanted_outputs.resize(signature.outputs.size());
+  if (signature.repeats) {
+    repetitions = input_count / signature.inputs.size();
+    if (input_count % signature.inputs.size() || output_count != repetitions * signature.outputs.size()) {
+      fail("has %zu inputs and %zu outputs, but needs %zu and %zu for each tensor.", input_count, output_count,
+           signature.inputs.size(), signature.outputs.size());
+    }
+  }
+  wanted_outputs.resize(repetitions * signature.outputs.size());
   for (size_t index = 0; index < output_count; ++index) {
     size_t size_with_terminator = 0;
     check(api, api.KernelInfo_GetOutputName(info, index, nullptr, &size_with_terminator));

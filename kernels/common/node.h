@@ -34,7 +34,7 @@ struct Node {
   const ort::Api& api;
   const Signature& signature;
   ElementType type;
-  size_t input_count = 0;
+  size_t input_count = 0, repetitions = 1;
   std::vector<bool> wanted_outputs;
   std::unique_ptr<OrtAllocator, void (*)(OrtAllocator*)> allocator;
 };

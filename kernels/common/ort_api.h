@@ -30,7 +30,7 @@ enum class ElementType : int {
   kBFloat16 = 16
 };
 enum class MemoryType : int { kHostInput = -2, kDefault = 0 };
-enum class Presence : int { kRequired = 0, kOptional = 1 };
+enum class Presence : int { kRequired = 0, kOptional = 1, kVariadic = 2 };
 
 struct Api;
 
@@ -48,7 +48,10 @@ struct CustomOp {
   Presence (*GetInputCharacteristic)(const CustomOp*, size_t);
   Presence (*GetOutputCharacteristic)(const CustomOp*, size_t);
   MemoryType (*GetInputMemoryType)(const CustomOp*, size_t);
-  void* skip_13[4];
+  int (*GetVariadicInputMinArity)(const CustomOp*);
+  int (*GetVariadicInputHomogeneity)(const CustomOp*);
+  int (*GetVariadicOutputMinArity)(const CustomOp*);
+  int (*GetVariadicOutputHomogeneity)(const CustomOp*);
   OrtStatus* (*CreateKernelV2)(const CustomOp*, const Api*, const OrtKernelInfo*, void**);
   OrtStatus* (*KernelComputeV2)(void*, OrtKernelContext*);
   void* skip_19[7];

@@ -39,6 +39,9 @@ struct Signature {
   const char* domain;
   const char* name;
   std::vector<Parameter> inputs, outputs;
+  // Whether a node may list all its inputs and outputs several times over, and so stand for that many nodes. None of
+  // them may then be optional or on the host, and the outputs share one type.
+  bool repeats = false;
 };
 
 }  // namespace ort_ops

@@ -69,6 +69,10 @@ class Operator:
     value_checks: Callable[..., Sequence[ValueCheck]] = lambda *inputs, **attributes: ()
     # Under mixed precision T is the half type "always", "follows" the first input, or is "never" narrowed.
     half: str = "never"
+    # Whether the kernels take the inputs and outputs of many such nodes, one after the other, as one node.
+    repeats: bool = False
+    # How many outputs the kernels may write over the inputs at the same positions.
+    in_place: int = 0
 
     def arguments(self, node: Node) -> tuple[list[Value | None], dict[str, Any]]:
         """The node's inputs and attributes, as the functions above take them."""

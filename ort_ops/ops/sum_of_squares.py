@@ -1,0 +1,33 @@
+"""SumOfSquares: a gradient's squared norm in float64, which also tells whether the gradient is finite."""
+
+import numpy as np
+
+from ort_ops.graph import dtypes
+from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port
+from ort_ops.graph.registry import register
+from ort_ops.graph.value import Value
+
+
+def sums_of_squares(values: list[Value]) -> Value:
+    """A float64 vector with an entry for each value."""
+    return values[0].builder.Concat(*[SUM_OF_SQUARES(value)[0] for value in values], axis=0)
+
+
+def _decompose(x: Value) -> list[Value]:
+    flat = x.builder.Concat(x.astype(dtypes.DOUBLE).reshape(-1), np.zeros(1), axis=0)  # CUDA cannot reduce nothing
+    return [(flat * flat).sum(keepdims=True)]
+
+
+SUM_OF_SQUARES = register(
+    Operator(
+        "SumOfSquares",
+        INTERNAL_DOMAIN,
+        inputs=(Port("X"),),
+        outputs=(Port("Sum", types=("float64",)),),
+        check=lambda x: None,
+        shapes=lambda x: [(1,)],
+        reference=lambda x: [np.square(x).sum().reshape(1)],
+        decompose=_decompose,
+        repeats=True,
+    )
+)
