@@ -104,6 +104,10 @@ class StepModel:
                     tensor.add_(torch.randn_like(tensor), alpha=0.01)
         return module.train()
 
+    def batches(self, device: str, count: int) -> list[Batch]:
+        torch.manual_seed(1)
+        return [self.batch(*self.sizes[device]) for _ in range(count)]
+
     def export(self, path: Path) -> None:
         """With the default exporter, and a batch axis and a sequence axis of any size."""
         module, inputs = self.module().eval(), self.batch(*self.sizes["cuda"])

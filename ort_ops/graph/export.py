@@ -50,8 +50,8 @@ def renamed(tensor: ir.TensorProtocol, name: str) -> ir.TensorProtocol:
 
 
 class _Writer:
-    def __init__(self, builder: Builder, reserved: Iterable[str]) -> None:
-        self.builder = builder
+    def __init__(self, builder: Builder, reserved: Iterable[str], with_functions: bool = True) -> None:
+        self.builder, self._with_functions = builder, with_functions
         self.written: dict[Value, ir.Value] = {}
         self.functions: dict[tuple[str, str, str], ir.Function] = {}
         self.domains = {""}
@@ -131,7 +131,7 @@ class _Writer:
                     self.describe(target, output)
         overload = ""
         if operator is not None:
-            overload = self._function(operator, node, wanted)
+            overload = self._function(operator, node, wanted) if self._with_functions else ""
             outputs = outputs[: max(index for index, keep in enumerate(wanted) if keep) + 1]
         self.domains.add(node.domain)
         return ir.Node(
@@ -173,11 +173,11 @@ class _Writer:
         return key[2]
 
 
-def to_model(builder: Builder, outputs: Mapping[str, Value]) -> ir.Model:
+def to_model(builder: Builder, outputs: Mapping[str, Value], with_functions: bool = True) -> ir.Model:
     for name, value in outputs.items():
         if builder.named.get(name, value) is not value:
             raise ModelError(f"The output name {name!r} is taken by another value. Choose another.")
-    writer = _Writer(builder, outputs)
+    writer = _Writer(builder, outputs, with_functions)
     body = Body(list(builder.inputs.values()), builder.nodes, list(outputs.values()))
     needed = live_nodes(body.nodes, body.outputs)[1]
     for value in builder.initializers:

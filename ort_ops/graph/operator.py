@@ -69,6 +69,8 @@ class Operator:
     value_checks: Callable[..., Sequence[ValueCheck]] = lambda *inputs, **attributes: ()
     # Under mixed precision T is the half type "always", "follows" the first input, or is "never" narrowed.
     half: str = "never"
+    # The inputs whose contents may decide the outputs' shapes; None for all that hold integers.
+    sized_by: tuple[str, ...] | None = None
     # Whether the kernels take the inputs and outputs of many such nodes, one after the other, as one node.
     repeats: bool = False
     # How many outputs the kernels may write over the inputs at the same positions.

@@ -58,6 +58,7 @@ INDEX_ADD = register(
         shapes=_shapes,
         reference=_reference,
         decompose=_decompose,
+        sized_by=("Rows",),
     )
 )
 

@@ -15,7 +15,6 @@ from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, 
 from ort_ops.graph.registry import register
 from ort_ops.graph.value import Value
 
-
 # From the weight, its state and the gradient, all arrays or all values. `get(i)` is Scalars[i], and
 # `get(i, True)` is one minus that, taken before rounding.
 Formula = Callable[..., list[Any]]

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import importlib.util
 import io
-import sys
 from collections.abc import Callable
 from functools import cache
 from importlib import metadata
@@ -16,6 +15,7 @@ from ort_ops.errors import BackendError, nearest
 from ort_ops.graph.builder import Builder
 from ort_ops.ops import elementwise_mul
 from ort_ops.runtime import libraries
+from ort_ops.runtime.gpu.driver import library as driver_library
 from ort_ops.runtime.libraries import check_runtime
 
 BACKENDS = ("cuda", "cpu", "python", "standard")
@@ -24,10 +24,11 @@ _AUTOMATIC = ("cuda", "cpu", "standard")
 _OLDEST_DRIVER = 13000  # as cuDriverGetVersion counts
 
 
-def default_providers(backend: str) -> list:
+def default_providers(backend: str, tf32: bool = False) -> list:
     # TF32 keeps 10 bits of each float32 operand, which nobody should get unasked.
     # A timed search for convolution algorithms may choose differently in each session, and so change bits.
-    return [(CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}), CPU] if backend == "cuda" else [CPU]
+    options = {"use_tf32": str(int(tf32)), "cudnn_conv_algo_search": "HEURISTIC"}
+    return [(CUDA, options), CPU] if backend == "cuda" else [CPU]
 
 
 def resolve(backend: str) -> str:
@@ -79,7 +80,7 @@ def _run_a_kernel(backend: str) -> None:
 
 def _check_driver() -> None:
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver = driver_library()
     except OSError:
         raise BackendError("No NVIDIA driver was found. It needs an NVIDIA GPU with driver 580 or newer.") from None
     devices, version = ctypes.c_int(), ctypes.c_int()

@@ -66,12 +66,17 @@ def open_session(
 ) -> Session:
     """`session`, for a model that is already loaded."""
     options, providers = sess_options or ort.SessionOptions(), keywords.pop("providers", None)
-    listed = [entry if isinstance(entry, str) else entry[0] for entry in providers or ()]
-    backend = _choose(backend, listed)
-    if backend == "cuda":
-        options.use_deterministic_compute = True  # else some standard reductions use atomics
+    backend = choose_backend(backend, providers)
     if lower.uses_our_operators(model):
         model = _prepare(model, backend, options)
+    return start(model, backend, options, providers, **keywords)
+
+
+def start(model: ir.Model, backend: str, options: ort.SessionOptions, providers: Any, **keywords: Any) -> Session:
+    """Open a model that is already fitted to the back end, with options that hold its library."""
+    listed = provider_names(providers)
+    if backend == "cuda":
+        options.use_deterministic_compute = True  # else some standard reductions use atomics
     keywords.setdefault("enable_fallback", 0)
     source, scratch = _stage(model, options)
     try:
@@ -87,8 +92,13 @@ def open_session(
     return opened
 
 
-def _choose(backend: str, providers: list[str]) -> str:
+def provider_names(providers: Any) -> list[str]:
+    return [entry if isinstance(entry, str) else entry[0] for entry in providers or ()]
+
+
+def choose_backend(backend: str, listed: Any) -> str:
     """The back end for this name, given the providers that the user listed, if any."""
+    providers = provider_names(listed)
     if providers and backends.CUDA not in providers:
         if backend == "cuda":
             raise BackendError(f"The cuda back end needs {backends.CUDA} among the providers. Add it, or choose 'cpu'.")

@@ -1,74 +1,124 @@
-"""Tensors that stay on the device from one run of a session to the next."""
+"""Tensors that stay on a device from one step to the next."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
 
-import ml_dtypes
 import numpy as np
-import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 
-from ort_ops.runtime.backends import CUDA
+from ort_ops.runtime.session import Session
 
 NEXT = "next/"
+ALIGNMENT = 256
+Feeds = Mapping[str, np.ndarray]
+Device = tuple[str, int]
+HOST: Device = ("cpu", 0)
 
 
-class State:
-    """Two sets of buffers: a run reads one and writes the other, and `advance` swaps them.
+@dataclass(frozen=True)
+class Slot:
+    """Where a tensor lies in a block of memory."""
 
-    So no update can overtake a node that still needs the old value, and a run that fails changes nothing.
+    offset: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    def within(self, block: np.ndarray) -> np.ndarray:
+        end = self.offset + prod(self.shape) * self.dtype.itemsize
+        return block[self.offset : end].view(self.dtype).reshape(self.shape)
+
+    def at(self, device: Device, base: int) -> tuple[Any, ...]:
+        """What an IOBinding takes after the tensor's name."""
+        return *device, int(ir.DataType.from_numpy(self.dtype)), self.shape, base + self.offset
+
+
+def lay_out(arrays: Feeds, start: int = 0) -> tuple[dict[str, Slot], int]:
+    """A slot for each array, one after the other, and where the last one ends."""
+    slots = {}
+    for name, array in arrays.items():
+        slots[name] = Slot(start, array.dtype, array.shape)
+        start += -(-max(array.nbytes, 1) // ALIGNMENT) * ALIGNMENT
+    return slots, start
+
+
+def bind_array(binding: ort.IOBinding, name: str, array: np.ndarray) -> None:
+    """The array must outlive the run."""
+    binding.bind_input(name, *Slot(0, array.dtype, array.shape).at(HOST, array.ctypes.data))
+
+
+class Layout:
+    """One block for a step's results and its state.
+
+    A tensor that cannot be updated in place is written to a shadow. One copy then commits all shadows, so that no
+    update overtakes a reader of the old value, and a run that fails changes nothing.
     """
 
-    def __init__(self, arrays: Mapping[str, np.ndarray], session: ort.InferenceSession) -> None:
-        cuda = session.get_provider_options().get(CUDA)
-        device = ("cpu", 0) if cuda is None else ("cuda", int(cuda.get("device_id", 0)))
+    def __init__(self, arrays: Feeds, in_place: Collection[str], loss_type: np.dtype) -> None:
+        shadowed = {name: array for name, array in arrays.items() if name not in in_place}
+        self.results, self.shadows_start = lay_out({"loss": np.zeros((), loss_type), "status": np.zeros(4)})
+        shadows, self.state_start = lay_out(shadowed, self.shadows_start)
+        self.shadow_bytes = self.state_start - self.shadows_start
+        slots, self.size = lay_out({**shadowed, **arrays}, self.state_start)
+        self.state = {name: slots[name] for name in arrays}
+        self.outputs = self.results | {NEXT + name: slot for name, slot in (self.state | shadows).items()}
 
-        def allocate(array: np.ndarray) -> ort.OrtValue:
-            # The host reads the counters, which should not make it wait for the device.
-            place = device if array.ndim else ("cpu", 0)
-            return ort.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype, *place)
+    def read_results(self, block: np.ndarray) -> tuple[float, np.ndarray]:
+        return float(self.results["loss"].within(block)), self.results["status"].within(block).copy()
 
-        self._sets = tuple({name: allocate(array) for name, array in arrays.items()} for _ in range(2))
-        for name, array in arrays.items():
-            self.write(name, array)
+
+class Outcome:
+    """A step's loss and status. This kind is known as soon as the step is started."""
+
+    is_immediate = True
+
+    def __init__(self, results: tuple[float, np.ndarray]) -> None:
+        self._results = results
+
+    def is_ready(self) -> bool:
+        return True
+
+    def wait(self) -> tuple[float, np.ndarray]:
+        return self._results
+
+
+class State(ABC):
+    """A step's state, and the means to run the step on it."""
+
+    layout: Layout
 
     @property
     def names(self) -> list[str]:
-        return list(self._sets[0])
+        return list(self.layout.state)
 
+    @abstractmethod
     def read(self, name: str) -> np.ndarray:
-        return np.array(self._sets[0][name].numpy())
+        """A copy, as it is after all steps that were started."""
 
-    def write(self, name: str, array: np.ndarray) -> None:
-        self._sets[0][name].update_inplace(np.array(array, order="C", copy=None))
+    @abstractmethod
+    def write(self, name: str, array: np.ndarray) -> None: ...
 
-    def run(
-        self, session: ort.InferenceSession, feeds: Mapping[str, np.ndarray], fetches: Sequence[str]
-    ) -> list[np.ndarray]:
-        """Run on the current state and `feeds`. Outputs named `next/<name>` go to the spare buffers."""
-        current, spare = self._sets
-        # Binding copies an input that is needed on another device, so it must be done afresh.
-        binding = session.io_binding()
-        for port in session.get_inputs():
-            if port.name in current:
-                binding.bind_ortvalue_input(port.name, current[port.name])
-        for name, array in feeds.items():
-            _bind_array(binding, name, array)
-        for name in fetches:
-            binding.bind_output(name, "cpu")
-        for port in session.get_outputs():
-            if port.name.startswith(NEXT):
-                binding.bind_ortvalue_output(port.name, spare[port.name.removeprefix(NEXT)])
-        session.run_with_iobinding(binding)
-        outputs = binding.get_outputs_as_ortvaluevector()
-        return [np.array(outputs[index].numpy()) for index in range(len(fetches))]
+    @abstractmethod
+    def upload(self, feeds: Feeds) -> Any:
+        """What `advance` takes; valid until the next upload."""
 
-    def advance(self) -> None:
-        """Make what the last run wrote the current state."""
-        self._sets = self._sets[::-1]
+    @abstractmethod
+    def advance(self, batch: Any) -> Outcome:
+        """Start one step."""
+
+    @abstractmethod
+    def open(self, model: ir.Model) -> Session:
+        """A session for another model that reads this state."""
+
+    @abstractmethod
+    def run(self, session: Session, feeds: Feeds, fetches: Sequence[str]) -> list[np.ndarray]:
+        """Some outputs of a session from `open`."""
 
 
-def _bind_array(binding: ort.IOBinding, name: str, array: np.ndarray) -> None:
-    if array.dtype == ml_dtypes.bfloat16:  # which ONNX Runtime does not know from NumPy
-        binding.bind_input(name, "cpu", 0, onnx.TensorProto.BFLOAT16, array.shape, array.ctypes.data)
-    else:
-        binding.bind_cpu_input(name, array)
+def fetched(binding: ort.IOBinding, count: int) -> list[np.ndarray]:
+    """The outputs that were bound first."""
+    outputs = binding.get_outputs_as_ortvaluevector()
+    return [np.array(outputs[index].numpy()) for index in range(count)]

@@ -16,7 +16,7 @@ def training_model(model: files.ModelSource, *, path: files.Destination | None =
 
     `loss` is required: a name, an object from `ort_ops.losses`, a function, or None if `output` is the loss.
     The other options are `output`, `optimizer`, `lr`, `trainable`, `frozen`, `seed`, `lora`, `dropout`,
-    `batch_norm`, `split` and `tie`. Returns a ModelProto, or writes the model to `path`.
+    `batch_norm`, `split`, `tie`, `precision` and `recompute`. Returns a ModelProto, or writes the model to `path`.
     """
     chosen = Options.of(options)
     plan = make_plan(model, chosen)

@@ -1,7 +1,6 @@
 """The training loop."""
 
 import math
-import signal
 import sys
 import threading
 import warnings
@@ -15,15 +14,16 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ort_ops.errors import InputError
-from ort_ops.training import checkpoint, layout, metrics
+from ort_ops.training import checkpoint, interrupts, layout, metrics
 from ort_ops.training.data.sources import Batching, Source
 from ort_ops.training.history import summary
-from ort_ops.training.stepper import Stepper
+from ort_ops.training.stepper import Step, Stepper
 
 _ROWS_SHOWN = 32
 
 
 def save(stepper: Stepper, folder: Path) -> None:
+    stepper.finish()
     checkpoint.save(folder, stepper.run, {name: stepper.state.read(name) for name in stepper.state.names})
 
 
@@ -65,6 +65,7 @@ class Loop:
 
     def _begin(self) -> None:
         stepper, progress = self.stepper, self.stepper.run.progress
+        stepper.finish()
         if self.folder is not None:
             checkpoint.prepare_folder(self.folder)
         order = self.data.order(self.batching)
@@ -88,13 +89,7 @@ class Loop:
         hidden = None if self.progress_bar is None else not self.progress_bar  # None: hidden unless on a terminal
         count = self.data.count(self.batching)
         with tqdm(desc=label, total=count, initial=progress.batch, unit="batch", leave=False, disable=hidden) as bar:
-            for batch, rows in self.data.batches(self.batching, progress.epoch, skip=progress.batch):
-                self._step(batch, rows)
-                bar.set_postfix_str(f"loss {progress.loss_sum / max(progress.rows, 1):.4g}", refresh=False)
-                bar.update()
-                self._stop_if_asked()
-                if self.folder is not None and self.save_every and stepper.steps % self.save_every == 0:
-                    save(stepper, self.folder)
+            self._train(bar)
         if not progress.batch:
             raise InputError(f"The data gave no batch in {label}.")
         row = {"epoch": progress.epoch + 1, "step": stepper.steps, "loss": progress.loss_sum / max(progress.rows, 1)}
@@ -110,21 +105,46 @@ class Loop:
         if self.folder is not None and progress.epoch < last:
             save(stepper, self.folder)
 
-    def _step(self, batch: Any, rows: np.ndarray | None) -> None:
+    def _train(self, bar: tqdm) -> None:
+        """The rest of the epoch. While a GPU works on one batch, the next is read and uploaded."""
+        progress = self.stepper.run.progress
+        running: tuple[Step, np.ndarray | None] | None = None
+        try:
+            for batch, rows in self.data.batches(self.batching, progress.epoch, skip=progress.batch):
+                prepared = self.stepper.prepare(batch)
+                if running is not None:
+                    finished, running = running, None
+                    self._record(*finished, bar)
+                self._is_whole = False
+                running = self.stepper.launch(prepared, deferring=True), rows
+                # A batch from an iterator could not be read again after a stop, so none is read ahead.
+                if rows is None or running[0].is_over:
+                    finished, running = running, None
+                    self._record(*finished, bar)
+        finally:
+            if running is not None:
+                self._record(*running, bar)
+
+    def _record(self, step: Step, rows: np.ndarray | None, bar: tqdm) -> None:
         stepper, progress = self.stepper, self.stepper.run.progress
         with self._changing():
             progress.batch += 1  # a batch that fails is used up too, so that fit can go on after it
             try:
-                loss, size = stepper.step(batch)
+                loss = step.loss()
             except InputError as error:
                 where = f"That was batch {progress.batch} of epoch {progress.epoch + 1}"
                 if rows is not None and len(rows) <= _ROWS_SHOWN:
                     where += f", with the data's rows {', '.join(map(str, rows))} (counted from 0)"
                 raise InputError(f"{error}\n{where}; it changed nothing.") from None
-            progress.loss_sum, progress.rows = progress.loss_sum + loss * size, progress.rows + size
-            if size:
+            progress.loss_sum, progress.rows = progress.loss_sum + loss * step.rows, progress.rows + step.rows
+            if step.rows:
                 stepper.run.history.steps.append(stepper.steps)
                 stepper.run.history.step_losses.append(loss)
+        bar.set_postfix_str(f"loss {progress.loss_sum / max(progress.rows, 1):.4g}", refresh=False)
+        bar.update()
+        self._stop_if_asked()
+        if self.folder is not None and self.save_every and stepper.steps % self.save_every == 0:
+            save(stepper, self.folder)
 
     def _measure(self) -> dict[str, float]:
         source = self.data if self.validation is None else self.validation
@@ -185,18 +205,11 @@ class Loop:
     @contextmanager
     def _deferring_interrupts(self) -> Iterator[None]:
         """Ctrl-C waits until the step is over. A second one ends a wait for data."""
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-            yield
-            return
 
         def note(*_: object) -> None:
             if self._interrupted.is_set() and self._is_whole:
                 raise KeyboardInterrupt
             self._interrupted.set()
 
-        signal.signal(signal.SIGINT, note)
-        try:
+        with interrupts.handled_by(note):
             yield
-        finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)

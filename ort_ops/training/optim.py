@@ -1,6 +1,7 @@
 """Optimisers, with PyTorch's formulas, as links of a chain that runs inside the graph.
 
-A link declares its state, then passes gradients and a learning rate on to the next one.
+A link declares its state, then passes gradients and a learning rate on to the next one. There is no
+branch in the graph: every change passes a gate, so that a step is one fixed sequence of kernels.
 """
 
 from __future__ import annotations
@@ -9,14 +10,17 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ort_ops.errors import InputError, nearest
-from ort_ops.graph import dtypes, idioms
+from ort_ops.graph import dtypes
+from ort_ops.graph.operator import Operator
 from ort_ops.graph.value import Value
+from ort_ops.ops.sum_of_squares import sums_of_squares
+from ort_ops.ops.weight_updates import ADAM_UPDATE, MOMENTUM_UPDATE, SGD_UPDATE
 from ort_ops.passes import patterns
 from ort_ops.training import arguments
 from ort_ops.training.layout import LEARNING_RATE, SCHEDULE_STEPS, STATE, UPDATES, WEIGHT
@@ -31,28 +35,22 @@ class Update:
 
     state: Mapping[str, Value]  # weights included, by input name
     names: Mapping[str, list[str]]  # for each weight, all that a pattern may match
-    gradients: Mapping[str, Value]
+    gradients: Mapping[str, Value]  # each still to be multiplied by `scale`
+    squares: Value  # the sum of each one's squares
+    scale: Value  # float64
     rate: Value  # float64
+    go: Value  # a bool; while it is false, nothing may change
 
     @property
     def done(self) -> Value:
         """How many updates came before this one, as float64."""
         return self.state[UPDATES].astype(dtypes.DOUBLE)
 
-
-def either(
-    condition: Value, state: Mapping[str, Value], then: Callable[[], Changes], otherwise: Callable[[], Changes] = dict
-) -> Changes:
-    """The whole next state, from one of two functions. The other one's nodes do not run."""
-
-    def branch(changes: Callable[[], Changes]) -> Callable[[], list[Value]]:
-        return lambda: list({**state, **changes()}.values())
-
-    branches = {"then_branch": branch(then), "else_branch": branch(otherwise)}
-    outputs = condition.builder.node("If", [condition], branches, len(state)).outputs
-    for output, before in zip(outputs, state.values(), strict=True):
-        output.shape = before.shape
-    return dict(zip(state, outputs, strict=True))
+    def scalars(self, *settings: Value | float) -> Value:
+        """The gate and these settings, as an update operator takes them."""
+        g = self.go.builder
+        parts = [g.operand(each, like=self.rate) for each in (self.go.astype(dtypes.DOUBLE), *settings)]
+        return g.Concat(*(part.reshape(1) for part in parts), axis=0)
 
 
 def _zeros(slot: str, weights: Weights) -> dict[str, np.ndarray]:
@@ -83,21 +81,27 @@ class _Rule(Link):
         arguments.number("weight_decay", self.weight_decay)
         object.__setattr__(self, "no_decay", tuple(patterns.listed(self.no_decay, "no_decay")))
 
+    @property
     @abstractmethod
-    def _changes(self, update: Update, name: str, decay: float, scalars: Sequence[Value]) -> Changes: ...
+    def _operator(self) -> tuple[Operator, Sequence[str]]:
+        """What updates a weight, and the slots of state that it takes after the weight."""
 
-    def _scalars(self, update: Update) -> list[Value]:
-        """Float64 numbers that serve all weights."""
-        return [update.rate]
+    @abstractmethod
+    def _settings(self, update: Update) -> Callable[[float], Sequence[Value | float]]:
+        """The operator's settings after `scale`, as a function of the weight decay."""
+
+    def _initial_state(self, weights: Weights) -> dict[str, np.ndarray]:
+        return {name: zeros for slot in self._operator[1] for name, zeros in _zeros(slot, weights).items()}
 
     def _apply(self, update: Update, proceed: Callable[[Update], Changes]) -> Changes:
         exempt = patterns.select(self.no_decay, update.names, "no_decay", "weight")
-        exact = self._scalars(update)
-        scalars = {dtype: [each.astype(dtype) for each in exact] for dtype in (dtypes.FLOAT, dtypes.DOUBLE)}
-        changes = {UPDATES: update.state[UPDATES] + 1}
+        (operator, slots), settings = self._operator, self._settings(update)
+        scalars = {decay: update.scalars(update.scale, *settings(decay)) for decay in {0.0, float(self.weight_decay)}}
+        changes = {UPDATES: update.state[UPDATES] + update.go.astype(dtypes.INT64)}
         for name, gradient in update.gradients.items():
-            decay = 0.0 if name in exempt else self.weight_decay
-            changes |= self._changes(update, name, decay, scalars[gradient.dtype or dtypes.FLOAT])
+            held = [WEIGHT + name, *(f"{STATE}{slot}/{name}" for slot in slots)]
+            chosen = scalars[0.0 if name in exempt else float(self.weight_decay)]
+            changes.update(zip(held, operator(*(update.state[each] for each in held), gradient, chosen), strict=True))
         return changes
 
 
@@ -113,18 +117,13 @@ class SGD(_Rule):
         if not arguments.number("momentum", self.momentum, most=1) and self.nesterov:
             raise InputError("nesterov needs a momentum above 0.")
 
-    def _initial_state(self, weights: Weights) -> dict[str, np.ndarray]:
-        return _zeros("momentum", weights) if self.momentum else {}
+    @property
+    def _operator(self) -> tuple[Operator, Sequence[str]]:
+        return (MOMENTUM_UPDATE, ["momentum"]) if self.momentum else (SGD_UPDATE, [])
 
-    def _changes(self, update: Update, name: str, decay: float, scalars: Sequence[Value]) -> Changes:
-        weight, direction, changes = update.state[WEIGHT + name], update.gradients[name], {}
-        if decay:
-            direction = direction + weight * decay
-        if self.momentum:
-            slot = f"{STATE}momentum/{name}"
-            velocity = changes[slot] = update.state[slot] * self.momentum + direction
-            direction = direction + velocity * self.momentum if self.nesterov else velocity
-        return {**changes, WEIGHT + name: weight - direction * scalars[0]}
+    def _settings(self, update: Update) -> Callable[[float], Sequence[Value | float]]:
+        shares = (1, self.momentum) if self.nesterov else (0, 1)
+        return lambda decay: [update.rate, decay, *([self.momentum, *shares] if self.momentum else [])]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,28 +141,19 @@ class Adam(_Rule):
             arguments.number(f"betas[{index}]", beta, below=1)
         arguments.number("eps", self.eps, above_zero=True)
 
-    def _initial_state(self, weights: Weights) -> dict[str, np.ndarray]:
-        return _zeros("mean", weights) | _zeros("square", weights)
+    @property
+    def _operator(self) -> tuple[Operator, Sequence[str]]:
+        return ADAM_UPDATE, ["mean", "square"]
 
-    def _scalars(self, update: Update) -> list[Value]:
-        first, second = (1 - float(beta) ** (update.done + 1) for beta in self.betas)
-        # Moving both bias corrections into scalars saves a pass over every weight.
+    def _settings(self, update: Update) -> Callable[[float], Sequence[Value | float]]:
+        count = update.done + 1
+        first, second = (1 - float(beta) ** count for beta in self.betas)
         root = update.rate.builder.Sqrt(second)
-        return [update.rate * root / first, root * self.eps, 1 - update.rate * self.weight_decay]
+        rate, floor = update.rate * root / first, root * self.eps  # these hold both bias corrections
+        return lambda decay: [rate, *self._decay_and_shrink(update.rate, decay), floor, *self.betas]
 
-    def _decayed(self, weight: Value, gradient: Value, decay: float, shrink: Value) -> tuple[Value, Value]:
-        return weight, gradient + weight * decay
-
-    def _changes(self, update: Update, name: str, decay: float, scalars: Sequence[Value]) -> Changes:
-        (first, second), (size, floor, shrink) = self.betas, scalars
-        weight, gradient = update.state[WEIGHT + name], update.gradients[name]
-        if decay:
-            weight, gradient = self._decayed(weight, gradient, decay, shrink)
-        mean_slot, square_slot = f"{STATE}mean/{name}", f"{STATE}square/{name}"
-        mean = update.state[mean_slot] * first + gradient * (1 - first)
-        square = update.state[square_slot] * second + gradient * (1 - second) * gradient
-        moved = weight - mean / (weight.builder.Sqrt(square) + floor) * size
-        return {mean_slot: mean, square_slot: square, WEIGHT + name: moved}
+    def _decay_and_shrink(self, rate: Value, decay: float) -> Sequence[Value | float]:
+        return decay, 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,8 +162,8 @@ class AdamW(Adam):
 
     weight_decay: float = 0.01
 
-    def _decayed(self, weight: Value, gradient: Value, decay: float, shrink: Value) -> tuple[Value, Value]:
-        return weight * shrink, gradient
+    def _decay_and_shrink(self, rate: Value, decay: float) -> Sequence[Value | float]:
+        return 0, 1 - rate * decay if decay else 1
 
 
 @dataclass(frozen=True)
@@ -187,11 +177,8 @@ class ClipByGlobalNorm(Link):
 
     def _apply(self, update: Update, proceed: Callable[[Update], Changes]) -> Changes:
         g = update.rate.builder
-        # In float32, the squares of the large gradients that most need clipping would overflow.
-        squares = (g.ReduceSumSquare(each.astype(dtypes.DOUBLE), keepdims=0) for each in update.gradients.values())
-        factor = g.Min(float(self.max_norm) / (g.Sqrt(reduce(Value.__add__, squares)) + 1e-6), 1)
-        clipped = {name: each * factor.astype(each) for name, each in update.gradients.items()}
-        return proceed(replace(update, gradients=clipped))
+        norm = g.Sqrt(update.squares.sum()) * update.scale
+        return proceed(replace(update, scale=update.scale * g.Min(float(self.max_norm) / (norm + 1e-6), 1)))
 
 
 @dataclass(frozen=True)
@@ -207,16 +194,22 @@ class Accumulate(Link):
         return {f"{STATE}accumulated": np.array(0, np.int64), **_zeros("sum", weights)}
 
     def _apply(self, update: Update, proceed: Callable[[Update], Changes]) -> Changes:
-        counter, slots = f"{STATE}accumulated", {name: f"{STATE}sum/{name}" for name in update.gradients}
-        count = update.state[counter] + 1
-        sums = {slot: update.state[slot] + update.gradients[name] for name, slot in slots.items()}
-
-        def release() -> Changes:
-            means = {name: sums[slot] / int(self.batches) for name, slot in slots.items()}
-            cleared = {slot: idioms.zeros_like(update.state[slot]) for slot in (counter, *sums)}
-            return proceed(replace(update, gradients=means)) | cleared
-
-        return either(count >= int(self.batches), update.state, release, lambda: {counter: count, **sums})
+        g, counter = update.go.builder, f"{STATE}accumulated"
+        slots = {name: f"{STATE}sum/{name}" for name in update.gradients}
+        count = update.state[counter] + update.go.astype(dtypes.INT64)
+        # Descent at the rate -1 adds a gradient to its sum; at the rate 1, it takes a sum from itself.
+        adding = update.scalars(update.scale, -1, 0)
+        sums = {name: SGD_UPDATE(update.state[slots[name]], each, adding)[0] for name, each in update.gradients.items()}
+        passed = replace(
+            update,
+            gradients=sums,
+            squares=sums_of_squares(list(sums.values())),
+            scale=g.constant(1 / self.batches, dtypes.DOUBLE),
+            go=count >= int(self.batches),
+        )
+        changes, clearing = proceed(passed), passed.scalars(1, 1, 0)
+        cleared = {slots[name]: SGD_UPDATE(each, each, clearing)[0] for name, each in sums.items()}
+        return {**changes, **cleared, counter: g.Where(passed.go, 0, count)}
 
 
 class _Schedule(Link):

@@ -10,6 +10,7 @@ from ort_ops.errors import InputError, nearest
 from ort_ops.passes import patterns
 from ort_ops.passes.lora import LoRA
 from ort_ops.passes.patterns import Patterns
+from ort_ops.passes.precision import PRECISIONS
 from ort_ops.training import arguments, losses, optim
 
 BATCH_NORM_MODES = ("auto", "train", "frozen")
@@ -29,6 +30,8 @@ class Options:
     batch_norm: str = "auto"
     split: bool | Patterns | None = None
     tie: bool | Iterable[Sequence[str]] | None = None
+    precision: str = "float32"
+    recompute: bool = False
 
     def __post_init__(self) -> None:
         self.loss, self.optimizer = losses.resolve(self.loss), optim.resolve(self.optimizer, self.lr)
@@ -40,6 +43,10 @@ class Options:
             self.lora = LoRA(patterns.listed(self.lora, "lora"))
         if self.batch_norm not in BATCH_NORM_MODES:
             raise InputError(f"batch_norm is {self.batch_norm!r}, but must be 'auto', 'train' or 'frozen'.")
+        if self.precision not in PRECISIONS:
+            raise InputError(f"precision is {self.precision!r}, but must be one of {', '.join(map(repr, PRECISIONS))}.")
+        if not isinstance(self.recompute, bool):
+            raise InputError(f"recompute is {self.recompute!r}, but must be True or False.")
         if not isinstance(self.dropout, bool):
             raise InputError(f"dropout is {self.dropout!r}, but must be True or False: the ratios are the model's own.")
 

@@ -33,10 +33,8 @@ def node_checks(nodes: Iterable[Node]) -> Iterator[ValueCheck]:
                 yield ValueCheck(message, (flat < -rows) | (flat >= rows), flat)
 
 
-def finite_check(message: str, values: Sequence[Value]) -> ValueCheck:
-    """Fails at the first of these tensors that holds NaN or an infinity, which then its sum is too."""
-    sums = values[0].builder.Concat(*(value.sum().astype(dtypes.DOUBLE).reshape(1) for value in values), axis=0)
-    return ValueCheck(message, ~(abs(sums) < np.inf), sums)
+def finite_check(message: str, vector: Value) -> ValueCheck:
+    return ValueCheck(message, ~(abs(vector) < np.inf), vector)
 
 
 def combine(g: Builder, checks: Sequence[ValueCheck]) -> Value:

@@ -20,22 +20,20 @@ from ort_ops.graph.builder import Builder
 from ort_ops.graph.export import live_nodes
 from ort_ops.graph.operator import ValueCheck
 from ort_ops.graph.value import Node, Value
-from ort_ops.passes import training_mode
+from ort_ops.passes import precision, training_mode
 from ort_ops.passes.batch_norm import batch_norm
 from ort_ops.passes.normalise import Program, normalise
 from ort_ops.passes.recognise import recognise
+from ort_ops.passes.recompute import recompute
+from ort_ops.passes.shape_sources import read_shapes_early
 from ort_ops.passes.splice import release, splice, take_over
 from ort_ops.passes.straight_through import straight_through
 from ort_ops.runtime.state import NEXT
-from ort_ops.training import layout, optim, status
-from ort_ops.training.layout import LEARNING_RATE, SCHEDULE_STEPS, STEP, WEIGHT, Description
+from ort_ops.training import advance, layout, status
+from ort_ops.training.layout import STEP, WEIGHT, Description
 from ort_ops.training.objective import Objective, Term
 from ort_ops.training.options import Options
 from ort_ops.training.plan import Plan, some
-
-_BAD_LOSS = "The loss is {found:g}. Look for NaN or infinity in the batch, or lower the learning rate."
-_BAD_GRADIENT = "The gradient of '{weight}' is not finite ({found:g}). Check the batch, or lower the learning rate."
-_NO_LENGTH = "The learning-rate schedule has no length. Give it `steps`, or call fit with data of known length."
 
 
 @dataclass(frozen=True)
@@ -163,10 +161,10 @@ def _finish(program: Program, outputs: Mapping[str, Value], description: Descrip
     return Graph(ir.serde.serialize_model(model))
 
 
-def differentiate(plan: Plan, loss: Value) -> dict[str, Value]:
+def differentiate(plan: Plan, loss: Value, seed: Value | None = None) -> dict[str, Value]:
     """The gradient of each chosen weight that the loss depends on."""
     try:
-        found = gradients(loss, [entry.value for entry in plan.trained])
+        found = gradients(loss, [entry.value for entry in plan.trained], seed)
     except Blocked as error:
         if plan.adapters or not any("quantised activation" in problem for problem in error.problems):
             raise
@@ -203,7 +201,11 @@ def build_step(plan: Plan, options: Options) -> tuple[Graph, dict[str, np.ndarra
     for value in (*(entry.value for entry in plan.trained), *statistics):
         value.known = None  # no pattern may take a weight for a constant
     recognise(g, [loss, *statistics.values()])
-    found = {name: idioms.widen(each) for name, each in differentiate(plan, loss).items()}
+    precision.narrow(g, [loss, *statistics.values()], options.precision)
+    forward_nodes = set(g.nodes)
+    scaling = advance.loss_scaling(g, options.precision)
+    seed = g.inputs[layout.LOSS_SCALE].astype(loss) if scaling else None
+    found = {name: idioms.widen(each) for name, each in differentiate(plan, loss, seed).items()}
     explain_idle_weights(plan, found, forward)
 
     # A layer that the loss does not read keeps its statistics.
@@ -214,29 +216,22 @@ def build_step(plan: Plan, options: Options) -> tuple[Graph, dict[str, np.ndarra
     optimiser_state = chain.initial_state({name: initial[WEIGHT + name] for name in found})
     for name, array in optimiser_state.items():
         g.input(name, array.dtype, array.shape)
-    initial |= {STEP: np.array(0, np.int64), **optimiser_state}
+    initial |= {STEP: np.array(0, np.int64), **optimiser_state, **scaling}
     state = {name: g.inputs[name] for name in initial}
-
-    if SCHEDULE_STEPS in state:
-        length = state[SCHEDULE_STEPS].reshape(1)
-        checks.append(ValueCheck(_NO_LENGTH, length < 1, length))
-    checks.append(status.finite_check(_BAD_LOSS, [loss]))
-    checks.append(status.finite_check(_BAD_GRADIENT, list(found.values())))
-    if moved:
-        checks.append(status.finite_check("A running statistic is {found:g}. Check the batch.", list(moved.values())))
-    verdict = status.combine(g, checks)
 
     unused = _dropout_switches(plan.model)
     batch = [name for name in _batch_inputs(g) if name not in unused]
-    go = verdict[0].equal(0)
-    if rows := [idioms.size_of(g.inputs[name], 0) for name in batch if g.inputs[name].rank]:
-        go = go & (g.vector(*rows).sum() > 0)
-    update = optim.Update(state, {entry.name: entry.names for entry in plan.initializers}, found, state[LEARNING_RATE])
-    after = optim.either(go, state, lambda: {**chain.changes(update), STEP: state[STEP] + 1, **moved})
+    names = {entry.name: entry.names for entry in plan.initializers}
+    verdict, messages, after = advance.advance(state, batch, checks, loss, found, names, moved, chain)
+    outputs = {"loss": loss, "status": verdict, **{NEXT + name: after.get(name, state[name]) for name in state}}
 
-    messages = [check.message for check in checks]
-    description = Description(batch, unused, objective.targets, list(found), messages, chain.batches_per_update)
-    outputs = {"loss": loss, "status": verdict, **{NEXT + name: value for name, value in after.items()}}
+    read_shapes_early(g, list(outputs.values()))
+    if options.recompute:
+        recompute(g, forward_nodes, list(found.values()), list(outputs.values()))
+    precision.allow_tf32(g, options.precision)
+    description = Description(
+        batch, unused, objective.targets, list(found), messages, chain.batches_per_update, options.precision
+    )
     return _finish(program, outputs, description), initial
 
 

@@ -24,18 +24,23 @@ from ort_ops.training.options import Options
 from ort_ops.training.plan import make_plan
 from ort_ops.training.run import Run
 from ort_ops.training.step import build_evaluation, build_step
-from ort_ops.training.stepper import Stepper
+from ort_ops.training.stepper import Step, Stepper
 
 
 @total_ordering
 class StepLoss:
     """A step's loss, before its update. `float(loss)` gives the number; it also formats and compares as one."""
 
-    def __init__(self, value: float) -> None:
+    def __init__(self, value: float | Step) -> None:
         self._value = value
 
     def __float__(self) -> float:
+        if isinstance(self._value, Step):
+            self._value = self._value.loss()
         return self._value
+
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return StepLoss, (float(self),)
 
     def __format__(self, spec: str) -> str:
         return format(float(self), spec)
@@ -129,9 +134,10 @@ class Trainer:
     def step(self, batch: Any) -> StepLoss:
         """Train on one batch: a dict of arrays by input name, or a tuple in the inputs' order.
 
-        A bad batch changes nothing. Its error comes by the next `float(loss)`, `weights`, `save` or `export`.
+        It may return while a GPU still works. A bad batch changes nothing, and its error comes by the next
+        `float(loss)`, `weights`, `save` or `export`.
         """
-        return StepLoss(self._stepper.step(batch)[0])
+        return StepLoss(self._stepper.launch(self._stepper.prepare(batch)))
 
     def fit(
         self,

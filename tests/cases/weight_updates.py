@@ -3,7 +3,9 @@ from tests.cases import Case, floats, normal
 ONE = floats([1])
 CASES = [
     Case("SgdUpdate", "by-hand", [floats([4]), floats([2]), floats([1, 0.5, 0.25, 0.5])], expected=[[3.25]]),
-    Case("MomentumUpdate", "nesterov", [normal(2, 3), normal(2, 3), normal(2, 3), floats([1, 2, 0.1, 0.2, 0.9, 1, 0.9])]),
+    Case(
+        "MomentumUpdate", "nesterov", [normal(2, 3), normal(2, 3), normal(2, 3), floats([1, 2, 0.1, 0.2, 0.9, 1, 0.9])]
+    ),
     Case(
         "AdamUpdate",
         "plain",

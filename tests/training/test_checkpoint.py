@@ -45,10 +45,11 @@ def interrupt_during(monkeypatch, one, step):
     """Sends this process a real Ctrl-C in the middle of a step."""
     advance = one._stepper.state.advance
 
-    def interrupted():
-        advance()
-        if one.steps == step:
+    def interrupted(batch):
+        outcome = advance(batch)
+        if one.steps + 1 == step:
             signal.raise_signal(signal.SIGINT)
+        return outcome
 
     monkeypatch.setattr(one._stepper.state, "advance", interrupted)
 

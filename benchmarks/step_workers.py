@@ -1,0 +1,145 @@
+"""One contender of the training-step benchmark, in a process of its own.
+
+It does what is slow to prepare, says so, and waits for its turn. Then it reports its figures as a line of JSON,
+and stays until its input ends.
+"""
+
+import json
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+RATE, BATCHES, WARM_UP, ROUNDS, ROUND_SECONDS = 1e-4, 4, 8, 5, 0.2
+
+
+@dataclass
+class Contender:
+    step: Callable[[], Any]  # trains on the next batch; `float` of the result waits for it
+    tensor_bytes: Callable[[], int]  # the most that it has held on the GPU
+    first_step_seconds: float = 0.0
+    losses: tuple[float, ...] = ()
+
+    def warm_up(self, started: float) -> "Contender":
+        first = float(self.step())
+        self.first_step_seconds = time.perf_counter() - started
+        self.losses = (first, *(float(self.step()) for _ in range(WARM_UP - 1)))
+        return self
+
+    def milliseconds(self, count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            loss = self.step()
+        float(loss)
+        return (time.perf_counter() - start) / count * 1e3
+
+
+def export(folder: Path, model: str, device: str) -> None:
+    from benchmarks.step_models import MODELS
+
+    if not (path := folder / f"{model}.onnx").exists():
+        MODELS[model].export(path)
+    for index, batch in enumerate(MODELS[model].batches(device, BATCHES)):
+        np.savez(folder / f"{model}-{index}.npz", **{name: tensor.numpy() for name, tensor in batch.items()})
+
+
+def ours(folder: Path, model: str, device: str, precision: str, threads: int) -> Callable[[], Contender]:
+    import ort_ops
+
+    def start() -> Contender:
+        batches = cycle([dict(np.load(folder / f"{model}-{index}.npz")) for index in range(BATCHES)])
+        started = time.perf_counter()
+        options = {"loss": "cross_entropy", "optimizer": "adamw", "lr": RATE, "precision": precision}
+        trainer: Any = ort_ops.Trainer(folder / f"{model}.onnx", device, threads=threads, **options)
+        return Contender(lambda: trainer.step(next(batches)), lambda: trainer._stepper.state.size).warm_up(started)
+
+    return start
+
+
+def pytorch(model: str, device: str, precision: str, threads: int, compiled: bool) -> Callable[[], Contender]:
+    import torch
+
+    from benchmarks.step_models import MODELS
+
+    torch.set_num_threads(threads)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "float32"
+    torch.backends.cudnn.benchmark = True
+    module, on_gpu = MODELS[model].module(), device == "cuda"
+    half = getattr(torch, precision) if precision.endswith("16") else None
+
+    def loss_of(*batch: Any) -> Any:
+        *inputs, target = batch
+        with torch.autocast(device, half, enabled=half is not None):
+            logits = module(*(x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs))
+            return torch.nn.functional.cross_entropy(logits.flatten(0, -2), target.flatten())
+
+    def start() -> Contender:
+        made = MODELS[model].batches(device, BATCHES)
+        batches = cycle([[x.pin_memory() if on_gpu else x for x in batch.values()] for batch in made])
+        started = time.perf_counter()
+        module.to(device, memory_format=torch.channels_last)
+        optimizer = torch.optim.AdamW(module.parameters(), RATE, fused=True)
+        forward = torch.compile(loss_of, mode="reduce-overhead") if compiled else loss_of
+
+        def step() -> Any:
+            optimizer.zero_grad()
+            loss = forward(*(x.to(device, non_blocking=True) for x in next(batches)))
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        contender = Contender(step, torch.cuda.max_memory_reserved if compiled else torch.cuda.max_memory_allocated)
+        contender.warm_up(started)
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()  # cuDNN's search for algorithms takes much memory, once
+        return contender
+
+    if not compiled:
+        return start
+    ready = start()
+    return lambda: ready
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def main(who: str, folder: str, model: str, device: str, precision: str, threads: str) -> None:
+    if who == "export":
+        return export(Path(folder), model, device)
+    if who == "ours":
+        import ort_ops  # noqa: F401
+    else:
+        import torch  # noqa: F401
+        from transformers import BertModel, GPT2LMHeadModel  # noqa: F401
+    imported = _resident_bytes()
+    if who == "ours":
+        start = ours(Path(folder), model, device, precision, int(threads))
+    else:
+        start = pytorch(model, device, precision, int(threads), who == "compiled")
+    print("@ready", flush=True)
+    sys.stdin.readline()
+    contender = start()
+    count = max(2, round(ROUND_SECONDS * 1e3 / contender.milliseconds(2)))
+    times = [contender.milliseconds(count) for _ in range(ROUNDS)]
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - imported
+    figures = {
+        "ms": statistics.median(times),
+        "spread": max(times) / min(times) - 1,
+        "bytes": contender.tensor_bytes() if device == "cuda" else resident,
+        "first_step_seconds": contender.first_step_seconds,
+        "losses": contender.losses,
+    }
+    print("@" + json.dumps(figures), flush=True)
+    sys.stdin.read()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Steps on an NVIDIA GPU: memory, uploads, and CUDA graphs."""

@@ -1,0 +1,102 @@
+"""Records a run of a session as a CUDA graph.
+
+ONNX Runtime's own capture runs the model three times, serves only one thread and never frees a graph.
+"""
+
+import ctypes
+import gc
+from collections.abc import Callable
+from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+
+from ort_ops.runtime.gpu.driver import Gpu, call, created, library
+
+_THREAD_LOCAL = 1
+_KERNEL, _COPY, _FILL, _HOST_FUNCTION, _EMPTY, _ALLOCATE, _FREE = 0, 1, 2, 3, 5, 10, 11
+_IN_HOST, _IN_DEVICE, _MEMORY_TYPE = 1, 2, 2
+
+
+class NotCaptured(Exception):
+    """The run does something that a graph cannot repeat."""
+
+
+class _CopyEnd(ctypes.Structure):
+    _fields_ = (
+        ("position", c_size_t * 4),
+        ("kind", c_int),
+        ("host", c_void_p),
+        ("device", c_void_p),
+        ("rest", c_size_t * 4),
+    )
+
+    def place(self) -> int:
+        """Whose memory this is: the device's, the host's if it is pinned, or else 0."""
+        found = c_uint()
+        address = c_void_p(self.host if self.kind == _IN_HOST else self.device)
+        return 0 if library().cuPointerGetAttribute(byref(found), _MEMORY_TYPE, address) else found.value
+
+
+class _Copy(ctypes.Structure):
+    """CUDA_MEMCPY3D."""
+
+    _fields_ = (("source", _CopyEnd), ("target", _CopyEnd), ("extent", c_size_t * 3))
+
+
+def _nodes_by_kind(graph: c_void_p) -> dict[int, list[c_void_p]]:
+    count, kind = c_size_t(), c_int()
+    call("cuGraphGetNodes", graph, None, byref(count))
+    handles = (c_void_p * count.value)()
+    call("cuGraphGetNodes", graph, handles, byref(count))
+    found: dict[int, list[c_void_p]] = {}
+    for node in map(c_void_p, handles):
+        call("cuGraphNodeGetType", node, byref(kind))
+        found.setdefault(kind.value, []).append(node)
+    return found
+
+
+def _make_repeatable(graph: c_void_p) -> None:
+    """Check that the graph reads no host memory that may change."""
+    nodes = _nodes_by_kind(graph)
+    # Some kernels upload a table from pinned memory, which a host function frees when the run is over.
+    # Without that function, the table stays as it is for as long as the session lives.
+    releases = nodes.pop(_HOST_FUNCTION, [])
+    if len(releases) > 1 or nodes.keys() - {_KERNEL, _COPY, _FILL, _EMPTY, _ALLOCATE, _FREE}:
+        raise NotCaptured("a node calls back to the host")
+    for node in nodes.get(_COPY, ()):
+        copy = _Copy()
+        call("cuGraphMemcpyNodeGetParams", node, byref(copy))
+        sources = (_IN_DEVICE, _IN_HOST) if releases else (_IN_DEVICE,)
+        if copy.target.place() != _IN_DEVICE or copy.source.place() not in sources:
+            raise NotCaptured("a node copies from or to the host")
+    for node in releases:
+        call("cuGraphDestroyNode", node)
+
+
+class Graph:
+    def __init__(self, gpu: Gpu, run: Callable[[], None]) -> None:
+        """Record what `run` puts on the stream. None of it is carried out yet."""
+        graph, failure, was_collecting = c_void_p(), None, gc.isenabled()
+        gc.disable()  # freeing another Trainer's memory now would spoil the recording
+        try:
+            call("cuStreamBeginCapture_v2", gpu.stream, _THREAD_LOCAL)
+            try:
+                run()
+            except Exception as error:  # ONNX Runtime's errors share no narrower base
+                failure = str(error)
+            finally:
+                spoilt = library().cuStreamEndCapture(gpu.stream, byref(graph))
+        finally:
+            if was_collecting:
+                gc.enable()
+        try:
+            if failure is not None or spoilt:
+                raise NotCaptured(failure or "a node waits for the device")
+            _make_repeatable(graph)
+            ready = self._ready = created("cuGraphInstantiateWithFlags", graph, c_uint64(0))
+        finally:
+            if graph:
+                library().cuGraphDestroy(graph)
+        self._stream = gpu.stream
+        gpu.release_with(self, lambda: library().cuGraphExecDestroy(ready))
+
+    def launch(self) -> None:
+        call("cuGraphLaunch", self._ready, self._stream)

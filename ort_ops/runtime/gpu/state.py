@@ -1,0 +1,230 @@
+"""A step's state on a GPU. Steps on a recurring shape of batch are replayed as one CUDA graph, without waiting."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from ort_ops.graph import dtypes
+from ort_ops.runtime import backends
+from ort_ops.runtime.gpu.capture import Graph, NotCaptured
+from ort_ops.runtime.gpu.driver import Gpu, Memory
+from ort_ops.runtime.gpu.pool import Pool
+from ort_ops.runtime.gpu.replays import LOG, Replay, Replays, Resolver
+from ort_ops.runtime.gpu.transfers import Batch, Transfers
+from ort_ops.runtime.session import Session, open_session, provider_names
+from ort_ops.runtime.state import Feeds, Layout, Outcome, Slot, State, bind_array, fetched, lay_out
+from ort_ops.runtime.step_model import Placement, StepModel
+
+_SHARED_TYPES = (*dtypes.FLOATS, ir.DataType.INT8, ir.DataType.UINT8)
+_SMALLEST_SHARED = 4096
+
+
+class GpuState(State):
+    def __init__(self, step: ir.Model, arrays: Feeds, placement: Placement) -> None:
+        position = provider_names(placement.providers).index(backends.CUDA)
+        given = placement.providers[position]
+        options = {} if isinstance(given, str) else {key: str(value) for key, value in given[1].items()}
+        gpu = self._gpu = Gpu(int(options.get("device_id", 0)))
+        self._device, self._placement = ("cuda", gpu.index), placement
+        self._pool = Pool(gpu, placement.has_own_kernels)
+        options |= {"user_compute_stream": str(gpu.stream.value), "enable_cuda_graph": "0"}
+        self._providers = list(placement.providers)
+        self._providers[position] = backends.CUDA, options | self._pool.provider_options()
+
+        # Frozen weights are inputs too, so that all sessions share one copy.
+        self._frozen: dict[str, tuple[Slot, Memory]] = {}
+        self._model = StepModel(self._sharing_frozen(step), placement)
+        self._resolver = Resolver(self._model)
+        self.layout = Layout(arrays, self._model.in_place(arrays), self._model.loss_type)
+        self._block = Memory(gpu, self.layout.size)
+        for name, array in arrays.items():
+            self.write(name, array)
+        self._transfers = Transfers(gpu, self.layout)
+        self._replays: Replays | None = Replays()
+        if not self._pool.works:
+            self._give_up_graphs("they need the cuda back end, on a device that can map memory")
+        elif self._resolver.obstacle is not None:
+            self._give_up_graphs(f"{self._resolver.obstacle} may do other work on each batch")
+        with self._pool.serving():
+            self._whole = self._model.open(self._providers, self._resolver.values)
+        self._binding: ort.IOBinding | None = None
+        self._captured_with: tuple[int, int] | None = None
+
+    @property
+    def size(self) -> int:
+        """The bytes that tensors take on the device at most."""
+        frozen = sum(memory.size for _, memory in self._frozen.values())
+        return self._block.size + frozen + self._pool.size + self._transfers.size
+
+    def read(self, name: str) -> np.ndarray:
+        slot, memory = self._frozen.get(name) or (self.layout.state[name], self._block)
+        return memory.read(slot.offset, np.empty(slot.shape, slot.dtype))
+
+    def write(self, name: str, array: np.ndarray) -> None:
+        slot = self.layout.state[name]
+        self._block.write(slot.offset, np.asarray(array, slot.dtype).reshape(slot.shape))
+
+    def upload(self, feeds: Feeds) -> Batch:
+        return self._transfers.upload(feeds)
+
+    def advance(self, batch: Batch) -> Outcome:
+        self._gpu.enter()
+        self._transfers.deliver(batch)
+        replay = None if self._replays is None else self._replays.find(batch.shapes)
+        graph = None if replay is None or replay.memory is None else self._graph(replay, batch)
+        if graph is not None:
+            graph.launch()
+        elif replay is None or self._replays is None:
+            self._run_whole(batch)
+        elif replay.fixed is None:
+            replay.fixed = self._learn_fixed(batch)
+        else:
+            self._run_resolved(replay, batch)
+        layout, base = self.layout, self._block.address
+        self._gpu.copy(base + layout.state_start, base + layout.shadows_start, layout.shadow_bytes)
+        outcome = self._transfers.fetch_results(self._block)
+        return outcome if graph is not None else Outcome(outcome.wait())
+
+    def open(self, model: ir.Model) -> Session:
+        self._gpu.wait()  # loading writes to the pool, and not on our stream
+        with self._pool.serving():
+            shared, options = self._sharing_frozen(model), self._placement.options()
+            return open_session(shared, self._placement.backend, options, providers=self._providers)
+
+    def run(self, session: Session, feeds: Feeds, fetches: Sequence[str]) -> list[np.ndarray]:
+        self._gpu.wait()
+        with self._pool.serving():
+            binding = self._bind_held(session, fetches)
+            for name, array in feeds.items():
+                bind_array(binding, name, array)
+            session.run_with_iobinding(binding)
+            return fetched(binding, len(fetches))
+
+    def _sharing_frozen(self, model: ir.Model) -> ir.Model:
+        for name, value in list(model.graph.initializers.items()):
+            tensor = value.const_value
+            if tensor is not None and tensor.dtype in _SHARED_TYPES and tensor.size >= _SMALLEST_SHARED:
+                if name not in self._frozen:
+                    array, memory = tensor.numpy(), Memory(self._gpu, tensor.nbytes)
+                    memory.write(0, array)
+                    self._frozen[name] = Slot(0, array.dtype, array.shape), memory
+                del model.graph.initializers[name]
+                value.const_value, value.type, value.shape = None, ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
+                model.graph.inputs.append(value)
+        return model
+
+    def _give_up_graphs(self, reason: str) -> None:
+        LOG.info("Steps run without CUDA graphs: %s.", reason)
+        self._replays = None
+
+    def _run_whole(self, batch: Batch) -> None:
+        with self._pool.serving():
+            # Binding copies an input that the host needs, and then has to be done for each step.
+            is_lasting = _host_inputs(self._whole).issubset(batch.feeds)
+            if self._binding is None or not is_lasting:
+                self._binding = self._bind_step(self._whole)
+            self._bind_batch(self._whole, self._binding, batch)
+            self._whole.run_with_iobinding(self._binding)
+
+    def _learn_fixed(self, batch: Batch) -> dict[str, np.ndarray]:
+        names = list(self._resolver.values)
+        with self._pool.serving():
+            binding = self._bind_step(self._whole, names)
+            self._bind_batch(self._whole, binding, batch)
+            self._whole.run_with_iobinding(binding)
+        return dict(zip(names, fetched(binding, len(names)), strict=True))
+
+    @cached_property
+    def _resolved(self) -> Session:
+        self._resolver.resolve()
+        self._gpu.wait()
+        with self._pool.serving():
+            return self._model.open(self._providers)
+
+    def _run_resolved(self, replay: Replay, batch: Batch) -> None:
+        """A step that also lets each kernel plan for this shape, which it could not while being captured."""
+        session, replays = self._resolved, self._replays
+        if replays is None or (hosted := _host_inputs(session).difference(self._resolver.sources)):
+            self._give_up_graphs(f"a node reads {min(hosted)!r} on the host")
+            return self._run_whole(batch)
+        if self._resolver.keeps_buffers:
+            replays.drop_graphs()
+        fixed = self._fixed_inputs(replay)
+        slots, size = lay_out(fixed)
+        block, memory = np.zeros(size, np.uint8), Memory(self._gpu, size)
+        for name, array in fixed.items():
+            slots[name].within(block)[...] = array
+        memory.write(0, block)
+        with self._pool.serving():
+            session.run_with_iobinding(self._bind_resolved(fixed, memory, batch))
+        replay.memory = memory
+
+    def _graph(self, replay: Replay, batch: Batch) -> Graph | None:
+        assert self._replays is not None and replay.memory is not None
+        # A graph holds the batch's address, and writes to whatever was free in the pool.
+        if (conditions := (self._transfers.inputs.address, self._pool.fingerprint())) != self._captured_with:
+            self._replays.drop_graphs()
+            self._captured_with = conditions
+        if replay.graph is None:
+            options, fixed = ort.RunOptions(), self._fixed_inputs(replay)
+            options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+            binding = self._bind_resolved(fixed, replay.memory, batch)
+            try:
+                with self._pool.serving():
+                    replay.graph = Graph(self._gpu, partial(self._resolved.run_with_iobinding, binding, options))
+            except NotCaptured as reason:
+                self._give_up_graphs(str(reason))
+        return replay.graph
+
+    def _fixed_inputs(self, replay: Replay) -> dict[str, np.ndarray]:
+        return {name: (replay.fixed or {})[source] for name, source in self._resolver.sources.items()}
+
+    def _bind_resolved(self, fixed: Feeds, memory: Memory, batch: Batch) -> ort.IOBinding:
+        binding = self._bind_step(self._resolved)
+        self._bind_batch(self._resolved, binding, batch)
+        self._bind_either(self._resolved, binding, fixed, lay_out(fixed)[0], memory)
+        return binding
+
+    def _bind_held(self, session: Session, fetches: Sequence[str]) -> ort.IOBinding:
+        """A binding of the state and the frozen weights, whose first outputs go to the host."""
+        binding = session.io_binding()
+        if _host_inputs(session):
+            self._gpu.wait()
+        for port in session.get_inputs():
+            if port.name in self.layout.state or port.name in self._frozen:
+                slot, memory = self._frozen.get(port.name) or (self.layout.state[port.name], self._block)
+                binding.bind_input(port.name, *slot.at(self._device, memory.address))
+        for name in fetches:
+            binding.bind_output(name, "cpu")
+        return binding
+
+    def _bind_step(self, session: Session, fetches: Sequence[str] = ()) -> ort.IOBinding:
+        binding = self._bind_held(session, fetches)
+        for name, slot in self.layout.outputs.items():
+            binding.bind_output(name, *slot.at(self._device, self._block.address))
+        return binding
+
+    def _bind_batch(self, session: Session, binding: ort.IOBinding, batch: Batch) -> None:
+        self._bind_either(session, binding, batch.feeds, batch.slots, self._transfers.inputs)
+
+    def _bind_either(
+        self, session: Session, binding: ort.IOBinding, arrays: Feeds, slots: Mapping[str, Slot], memory: Memory
+    ) -> None:
+        """Bind each array, or its copy on the device, as the session wants it."""
+        hosted = _host_inputs(session)
+        for name, array in arrays.items():
+            if name in hosted:
+                bind_array(binding, name, array)
+            else:
+                binding.bind_input(name, *slots[name].at(self._device, memory.address))
+
+
+def _host_inputs(session: Any) -> set[str]:
+    if not hasattr(session, "host_inputs"):
+        places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
+        session.host_inputs = {port.name for port, place in places if place.name != "Cuda"}
+    return session.host_inputs

@@ -1,0 +1,130 @@
+"""Moves batches to the GPU, and losses back, while it works on the step before."""
+
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ort_ops.runtime.gpu.driver import Event, Gpu, Memory, PinnedMemory
+from ort_ops.runtime.state import Feeds, Layout, Outcome, Slot, lay_out
+
+_LANES = 3  # the host runs ahead by at most two steps
+_LARGE = 1 << 20  # from here on a batch goes over its own stream, and is copied by several threads
+_COPYING_THREADS = 4
+
+
+class _Lane:
+    """What one step in flight needs."""
+
+    def __init__(self, gpu: Gpu, result_bytes: int) -> None:
+        self.batch: PinnedMemory | None = None
+        self.results, self.finished = PinnedMemory(gpu, result_bytes), Event(gpu)
+        self.outcome: Outcome | None = None
+
+
+class _Pending(Outcome):
+    is_immediate = False
+
+    def __init__(self, lane: _Lane, layout: Layout) -> None:
+        self._lane: _Lane | None = lane
+        self._layout = layout
+
+    def is_ready(self) -> bool:
+        return self._lane is None or self._lane.finished.has_passed()
+
+    def wait(self) -> tuple[float, np.ndarray]:
+        if (lane := self._lane) is not None:
+            lane.finished.wait()
+            self._results = self._layout.read_results(lane.results.bytes)
+            self._lane = lane.outcome = None
+        return self._results
+
+
+@dataclass
+class Batch:
+    feeds: Feeds
+    slots: dict[str, Slot]
+    size: int
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(slot.shape for slot in self.slots.values())
+
+
+class Transfers:
+    def __init__(self, gpu: Gpu, layout: Layout) -> None:
+        self._gpu, self._layout = gpu, layout
+        self._lanes = deque(_Lane(gpu, layout.shadows_start) for _ in range(_LANES))
+        self._uploaded, self._delivered = Event(gpu), Event(gpu)
+        self._landing: Memory | None = None
+        self._is_unused = False  # whether the latest upload has had no step
+        self.inputs = Memory(gpu, 0)  # what the step reads its batch from
+
+    @property
+    def size(self) -> int:
+        return self.inputs.size + (self._landing.size if self._landing else 0)
+
+    @cached_property
+    def _threads(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(_COPYING_THREADS, "ort-ops-upload")
+
+    def upload(self, feeds: Feeds) -> Batch:
+        """Copy the batch, so that the caller may change it, and start sending a large one."""
+        gpu, lane, batch = self._gpu, self._lanes[0], Batch(feeds, *lay_out(feeds))
+        gpu.enter()
+        if lane.outcome is not None:
+            lane.outcome.wait()
+        self._wait_for_unused_upload()
+        if lane.batch is None or lane.batch.size < batch.size:
+            lane.batch = PinnedMemory(gpu, _with_room(batch.size, lane.batch))
+        for name, array in feeds.items():
+            self._fill(batch.slots[name].within(lane.batch.bytes), array)
+        if batch.size >= _LARGE:
+            if self._landing is None or self._landing.size < batch.size:
+                self._landing = Memory(gpu, _with_room(batch.size, self._landing))
+            self._delivered.hold_back(gpu.upload_stream)
+            gpu.copy(self._landing.address, lane.batch.address, batch.size, gpu.upload_stream)
+            self._uploaded.record(gpu.upload_stream)
+        self._is_unused = True
+        return batch
+
+    def _wait_for_unused_upload(self) -> None:
+        """A batch whose step never ran may still be on its way out of the lane."""
+        if self._is_unused:
+            self._uploaded.wait()
+            self._gpu.wait()
+
+    def _fill(self, target: np.ndarray, array: np.ndarray) -> None:
+        if array.nbytes < _COPYING_THREADS * _LARGE:
+            target[...] = array
+        else:
+            parts = (np.array_split(each.reshape(-1), _COPYING_THREADS) for each in (target, array))
+            list(self._threads.map(np.copyto, *parts))
+
+    def deliver(self, batch: Batch) -> None:
+        """Put the latest upload into `inputs`, once the steps before have read theirs."""
+        gpu, source = self._gpu, self._landing if batch.size >= _LARGE else self._lanes[0].batch
+        assert source is not None
+        if self.inputs.size < batch.size:
+            self.inputs = Memory(gpu, _with_room(batch.size, self.inputs))
+        if source is self._landing:
+            self._uploaded.hold_back(gpu.stream)
+        gpu.copy(self.inputs.address, source.address, batch.size)
+        if source is self._landing:
+            self._delivered.record(gpu.stream)
+
+    def fetch_results(self, block: Memory) -> Outcome:
+        """End the step that the latest upload began."""
+        lane = self._lanes[0]
+        self._gpu.copy(lane.results.address, block.address, lane.results.size)
+        lane.finished.record(self._gpu.stream)
+        lane.outcome, self._is_unused = _Pending(lane, self._layout), False
+        self._lanes.rotate(-1)
+        return lane.outcome
+
+
+def _with_room(size: int, outgrown: Memory | PinnedMemory | None) -> int:
+    """Batches that have outgrown a buffer once are likely to do so again."""
+    return size * 3 // 2 if outgrown is not None and outgrown.size else size

@@ -1,0 +1,69 @@
+"""A step's state in the host's memory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from ort_ops.runtime import backends
+from ort_ops.runtime.session import Session, open_session, provider_names
+from ort_ops.runtime.state import ALIGNMENT, HOST, Feeds, Layout, Outcome, State, bind_array, fetched
+from ort_ops.runtime.step_model import Placement, StepModel
+
+
+class HostState(State):
+    def __init__(self, step: ir.Model, arrays: Feeds, placement: Placement) -> None:
+        model = StepModel(step, placement)
+        self.layout = Layout(arrays, model.in_place(arrays), model.loss_type)
+        self._placement, self._session = placement, model.open(placement.providers)
+        block = np.empty(self.layout.size + ALIGNMENT, np.uint8)
+        self._block = block[-block.ctypes.data % ALIGNMENT :]
+        for name, array in arrays.items():
+            self.write(name, array)
+        # Binding copies an input that another device needs, and then has to be done for each step.
+        self._binding = self._bind_step() if provider_names(placement.providers) == [backends.CPU] else None
+
+    def read(self, name: str) -> np.ndarray:
+        return self.layout.state[name].within(self._block).copy()
+
+    def write(self, name: str, array: np.ndarray) -> None:
+        self.layout.state[name].within(self._block)[...] = array
+
+    def upload(self, feeds: Feeds) -> Feeds:
+        return feeds
+
+    def advance(self, batch: Feeds) -> Outcome:
+        binding, layout = self._binding or self._bind_step(), self.layout
+        for name, array in batch.items():
+            bind_array(binding, name, array)
+        self._session.run_with_iobinding(binding)
+        shadows = self._block[layout.shadows_start : layout.state_start]
+        self._block[layout.state_start : layout.state_start + layout.shadow_bytes] = shadows
+        return Outcome(layout.read_results(self._block))
+
+    def open(self, model: ir.Model) -> Session:
+        placement = self._placement
+        return open_session(model, placement.backend, placement.options(), providers=placement.providers)
+
+    def run(self, session: Session, feeds: Feeds, fetches: Sequence[str]) -> list[np.ndarray]:
+        binding = self._bind_state(session)
+        for name, array in feeds.items():
+            bind_array(binding, name, array)
+        for name in fetches:
+            binding.bind_output(name, "cpu")
+        session.run_with_iobinding(binding)
+        return fetched(binding, len(fetches))
+
+    def _bind_state(self, session: Session) -> ort.IOBinding:
+        binding, base = session.io_binding(), self._block.ctypes.data
+        for port in session.get_inputs():
+            if port.name in self.layout.state:
+                binding.bind_input(port.name, *self.layout.state[port.name].at(HOST, base))
+        return binding
+
+    def _bind_step(self) -> ort.IOBinding:
+        binding, base = self._bind_state(self._session), self._block.ctypes.data
+        for name, slot in self.layout.outputs.items():
+            binding.bind_output(name, *slot.at(HOST, base))
+        return binding
