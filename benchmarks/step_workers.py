@@ -56,7 +56,7 @@ def ours(folder: Path, model: str, device: str, precision: str, threads: int) ->
     def start() -> Contender:
         batches = cycle([dict(np.load(folder / f"{model}-{index}.npz")) for index in range(BATCHES)])
         started = time.perf_counter()
-        options = {"loss": "cross_entropy", "optimizer": "adamw", "lr": RATE, "precision": precision}
+        options: dict[str, Any] = {"loss": "cross_entropy", "optimizer": "adamw", "lr": RATE, "precision": precision}
         trainer: Any = ort_ops.Trainer(folder / f"{model}.onnx", device, threads=threads, **options)
         return Contender(lambda: trainer.step(next(batches)), lambda: trainer._stepper.state.size).warm_up(started)
 

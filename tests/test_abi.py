@@ -11,14 +11,18 @@ import pytest
 import ort_ops
 
 OUR_HEADER = Path(__file__).parents[1] / "kernels" / "common" / "ort_api.h"
-TABLES = {"Api": "OrtApi", "ApiBase": "OrtApiBase", "CustomOp": "OrtCustomOp"}
+TABLES = {"Allocator": "OrtAllocator", "Api": "OrtApi", "ApiBase": "OrtApiBase", "CustomOp": "OrtCustomOp"}
 ENUMS = {
+    "AllocatorType": "OrtAllocatorType",
+    "LoggingLevel": "OrtLoggingLevel",
     "ErrorCode": "OrtErrorCode",
     "ElementType": "ONNXTensorElementDataType",
     "MemoryType": "OrtMemType",
     "Presence": "OrtCustomOpInputOutputCharacteristic",
 }
 CONSTANTS = {
+    "AllocatorType::kDevice": "OrtDeviceAllocator",
+    "LoggingLevel::kWarning": "ORT_LOGGING_LEVEL_WARNING",
     "ErrorCode::kFail": "ORT_FAIL",
     "ErrorCode::kInvalidArgument": "ORT_INVALID_ARGUMENT",
     "ElementType::kAny": "ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED",
@@ -95,7 +99,7 @@ def test_declarations_match_the_official_header(compile_errors):
 
 @pytest.mark.parametrize(
     ("right", "wrong", "culprit"),
-    [("skip_3[23]", "skip_3[22]", "CreateCustomOpDomain"), ("float*", "double*", "KernelInfoGetAttribute_float")],
+    [("skip_4[22]", "skip_4[21]", "CreateCustomOpDomain"), ("float*", "double*", "KernelInfoGetAttribute_float")],
 )
 def test_a_wrong_declaration_is_noticed(compile_errors, right, wrong, culprit):
     assert culprit in compile_errors(OUR_HEADER.read_text().replace(right, wrong))

@@ -81,7 +81,7 @@ Node::Node(const ort::Api& api, const OrtKernelInfo* info, const Signature& sign
     check(api, api.KernelInfo_GetOutputName(info, index, nullptr, &size_with_terminator));
     wanted_outputs.at(index) = size_with_terminator > 1;
   }
-  OrtAllocator* device_allocator = nullptr;
+  ort::Allocator* device_allocator = nullptr;
   check(api, api.KernelInfoGetAllocator(info, ort::MemoryType::kDefault, &device_allocator));
   allocator.reset(device_allocator);
 }

@@ -36,7 +36,7 @@ struct Node {
   ElementType type;
   size_t input_count = 0, repetitions = 1;
   std::vector<bool> wanted_outputs;
-  std::unique_ptr<OrtAllocator, void (*)(OrtAllocator*)> allocator;
+  std::unique_ptr<ort::Allocator, void (*)(ort::Allocator*)> allocator;
 };
 
 }  // namespace ort_ops

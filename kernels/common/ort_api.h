@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
-struct OrtAllocator;
 struct OrtCustomOpDomain;
+struct OrtEnv;
 struct OrtKernelContext;
 struct OrtKernelInfo;
 struct OrtMemoryInfo;
@@ -32,7 +32,18 @@ enum class ElementType : int {
 enum class MemoryType : int { kHostInput = -2, kDefault = 0 };
 enum class Presence : int { kRequired = 0, kOptional = 1, kVariadic = 2 };
 
+enum class AllocatorType : int { kDevice = 0 };
+enum class LoggingLevel : int { kWarning = 2 };
+
 struct Api;
+
+struct Allocator {
+  uint32_t version;
+  void* (*Alloc)(Allocator*, size_t);
+  void (*Free)(Allocator*, void*);
+  const OrtMemoryInfo* (*Info)(const Allocator*);
+  void* (*Reserve)(Allocator*, size_t);
+};
 
 struct CustomOp {
   uint32_t version;
@@ -61,7 +72,8 @@ struct Api {
   OrtStatus* (*CreateStatus)(ErrorCode, const char*);
   void* skip_1;
   const char* (*GetErrorMessage)(const OrtStatus*);
-  void* skip_3[23];
+  OrtStatus* (*CreateEnv)(LoggingLevel, const char*, OrtEnv**);
+  void* skip_4[22];
   OrtStatus* (*CreateCustomOpDomain)(const char*, OrtCustomOpDomain**);
   OrtStatus* (*CustomOpDomain_Add)(OrtCustomOpDomain*, const CustomOp*);
   OrtStatus* (*AddCustomOpDomain)(OrtSessionOptions*, OrtCustomOpDomain*);
@@ -73,10 +85,12 @@ struct Api {
   OrtStatus* (*GetDimensions)(const OrtTensorTypeAndShapeInfo*, int64_t*, size_t);
   void* skip_63[2];
   OrtStatus* (*GetTensorTypeAndShape)(const OrtValue*, OrtTensorTypeAndShapeInfo**);
-  void* skip_66[9];
-  OrtStatus* (*AllocatorAlloc)(OrtAllocator*, size_t, void**);
-  OrtStatus* (*AllocatorFree)(OrtAllocator*, void*);
-  OrtStatus* (*AllocatorGetInfo)(const OrtAllocator*, const OrtMemoryInfo**);
+  void* skip_66[2];
+  OrtStatus* (*CreateMemoryInfo)(const char*, AllocatorType, int, MemoryType, OrtMemoryInfo**);
+  void* skip_69[6];
+  OrtStatus* (*AllocatorAlloc)(Allocator*, size_t, void**);
+  OrtStatus* (*AllocatorFree)(Allocator*, void*);
+  OrtStatus* (*AllocatorGetInfo)(const Allocator*, const OrtMemoryInfo**);
   void* skip_78[7];
   OrtStatus* (*KernelInfoGetAttribute_float)(const OrtKernelInfo*, const char*, float*);
   OrtStatus* (*KernelInfoGetAttribute_int64)(const OrtKernelInfo*, const char*, int64_t*);
@@ -84,15 +98,18 @@ struct Api {
   void* skip_88[2];
   OrtStatus* (*KernelContext_GetInput)(const OrtKernelContext*, size_t, const OrtValue**);
   OrtStatus* (*KernelContext_GetOutput)(OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**);
-  void* skip_92;
+  void (*ReleaseEnv)(OrtEnv*);
   void (*ReleaseStatus)(OrtStatus*);
   void* skip_94[5];
   void (*ReleaseTensorTypeAndShapeInfo)(OrtTensorTypeAndShapeInfo*);
   void* skip_100[32];
-  void (*ReleaseAllocator)(OrtAllocator*);
+  void (*ReleaseAllocator)(Allocator*);
   void* skip_133[30];
   OrtStatus* (*KernelInfoGetAttributeArray_int64)(const OrtKernelInfo*, const char*, int64_t*, size_t*);
-  void* skip_164[29];
+  void* skip_164[12];
+  OrtStatus* (*RegisterAllocator)(OrtEnv*, Allocator*);
+  OrtStatus* (*UnregisterAllocator)(OrtEnv*, const OrtMemoryInfo*);
+  void* skip_178[15];
   OrtStatus* (*KernelContext_GetGPUComputeStream)(const OrtKernelContext*, void**);
   void* skip_194[36];
   OrtStatus* (*KernelInfo_GetInputCount)(const OrtKernelInfo*, size_t*);
@@ -105,7 +122,7 @@ struct Api {
   OrtStatus* (*KernelContext_ParallelFor)(const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*);
   void* skip_275[2];
   OrtStatus* (*KernelContext_GetScratchBuffer)(const OrtKernelContext*, const OrtMemoryInfo*, size_t, void**);
-  OrtStatus* (*KernelInfoGetAllocator)(const OrtKernelInfo*, MemoryType, OrtAllocator**);
+  OrtStatus* (*KernelInfoGetAllocator)(const OrtKernelInfo*, MemoryType, Allocator**);
 };
 
 struct ApiBase {

@@ -1,6 +1,7 @@
 // The boundary with ONNX Runtime: no exception gets past this file.
 #include "common/registry.h"
 
+#include <atomic>
 #include <cstdio>
 #include <deque>
 #include <map>
@@ -123,7 +124,11 @@ const Domains& domains_for(const ort::Api& api) {
   return domains;
 }
 
+std::atomic<const ort::Api*> latest_api{nullptr};
+
 }  // namespace
+
+const ort::Api* latest_runtime() { return latest_api; }
 
 void register_kernel(Signature signature, const char* provider, ElementType type, KernelFactory factory) {
   entries().push_back({callbacks(), std::move(signature), provider, type, factory});
@@ -133,6 +138,7 @@ extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(O
                                                                                const ort::ApiBase* base) {
   const ort::Api* api = base->GetApi(ort::kApiVersion);
   if (!api) return base->GetApi(1)->CreateStatus(ort::ErrorCode::kFail, "ort-ops needs ONNX Runtime 1.18 or later.");
+  latest_api = api;
   return guarded(*api, "ort-ops", [&] {
     for (const auto& [name, domain] : domains_for(*api)) check(*api, api->AddCustomOpDomain(options, domain));
   });

@@ -18,6 +18,9 @@ struct Kernel {
 
 using KernelFactory = std::unique_ptr<Kernel> (*)(const Attributes&);
 
+// The runtime that last loaded this library, or null.
+const ort::Api* latest_runtime();
+
 void register_kernel(Signature signature, const char* provider, ElementType type, KernelFactory factory);
 
 template <class Device, class Operator, class T>

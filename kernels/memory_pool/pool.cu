@@ -1,4 +1,4 @@
-// GPU memory that all of a Trainer's sessions share, given to ONNX Runtime as its external allocator.
+// GPU memory that all of a Trainer's sessions share, lent to ONNX Runtime while each is opened.
 //
 // A pool is one range of addresses, mapped as far as it has ever been used. So it is hardly larger than what was live
 // at once, and an address that a CUDA graph holds stays valid. All its users must be on one stream.
@@ -7,11 +7,12 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <list>
 #include <map>
 #include <mutex>
 #include <set>
 #include <vector>
+
+#include "common/registry.h"
 
 namespace ort_ops {
 namespace {
@@ -51,8 +52,7 @@ class Pool {
   }
 
   bool works() const { return reserved_ > 0; }
-  bool owns(const void* address) const { return reinterpret_cast<CUdeviceptr>(address) - base_ < reserved_; }
-  bool is_finished() const { return closed && taken_.empty(); }
+  bool is_empty() const { return taken_.empty(); }
   size_t mapped() const { return mapped_; }
   uint64_t fingerprint() const { return fingerprint_; }
 
@@ -93,8 +93,6 @@ class Pool {
     }
   }
 
-  bool closed = false;
-
  private:
   static uint64_t mixed(uint64_t offset, uint64_t bytes) {
     return (offset + 1) * 0x9E3779B97F4A7C15 ^ bytes * 0xC2B2AE3D27D4EB4F;
@@ -131,66 +129,91 @@ class Pool {
   std::set<std::pair<size_t, size_t>> gaps_by_size_;
 };
 
-// Never destroyed: a session may be freed while the process ends.
-std::mutex& mutex = *new std::mutex;
-std::list<Pool>& pools = *new std::list<Pool>;
-// ONNX Runtime passes its allocator no context, but calls it on the thread that opens or runs the session.
-thread_local Pool* current = nullptr;
+// Never destroyed, since a session may outlive its Trainer; the pool goes when it is closed and all memory is back.
+struct SharedAllocator : ort::Allocator {
+  const ort::Api* api = latest_runtime();
+  OrtMemoryInfo* info = nullptr;
+  std::mutex mutex;
+  std::unique_ptr<Pool> pool;
+  bool closed = false;
 
-void remove_finished() {
-  pools.remove_if([](const Pool& pool) { return pool.is_finished(); });
-}
+  void release_if_unused() {
+    if (closed && pool && pool->is_empty()) pool.reset();
+  }
+
+  // ONNX Runtime does not look for null, but reports what an allocator throws.
+  static void* allocate(ort::Allocator* base, size_t bytes) {
+    auto& self = *static_cast<SharedAllocator*>(base);
+    const std::lock_guard lock(self.mutex);
+    void* memory = self.pool && bytes ? self.pool->take(bytes) : nullptr;
+    if (bytes && !memory) throw std::runtime_error("The GPU is out of memory.");
+    return memory;
+  }
+
+  static void free(ort::Allocator* base, void* memory) {
+    auto& self = *static_cast<SharedAllocator*>(base);
+    const std::lock_guard lock(self.mutex);
+    if (self.pool) self.pool->give_back(memory);
+    self.release_if_unused();
+  }
+
+  bool succeeded(OrtStatus* status) const {
+    if (status) api->ReleaseStatus(status);
+    return !status;
+  }
+};
+
+SharedAllocator& shared(void* handle) { return *static_cast<SharedAllocator*>(handle); }
 
 }  // namespace
 
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Null if the device cannot map memory this way.
+// Null if the device cannot map memory this way, or no runtime has loaded this library.
 void* OrtOpsPoolOpen(int device) {
-  const std::lock_guard lock(mutex);
-  if (pools.emplace_back(device).works()) return &pools.back();
-  pools.pop_back();
-  return nullptr;
+  auto self = std::make_unique<SharedAllocator>();
+  self->pool = std::make_unique<Pool>(device);
+  if (!self->api || !self->pool->works() ||
+      !self->succeeded(self->api->CreateMemoryInfo("Cuda", ort::AllocatorType::kDevice, device,
+                                                   ort::MemoryType::kDefault, &self->info))) {
+    return nullptr;
+  }
+  self->version = ort::kApiVersion;
+  self->Alloc = self->Reserve = SharedAllocator::allocate;
+  self->Free = SharedAllocator::free;
+  self->Info = [](const ort::Allocator* base) -> const OrtMemoryInfo* {
+    return static_cast<const SharedAllocator*>(base)->info;
+  };
+  return self.release();
 }
 
-// The pool goes once all its memory has come back.
-void OrtOpsPoolClose(void* pool) {
-  const std::lock_guard lock(mutex);
-  static_cast<Pool*>(pool)->closed = true;
-  remove_finished();
+void OrtOpsPoolClose(void* handle) {
+  const std::lock_guard lock(shared(handle).mutex);
+  shared(handle).closed = true;
+  shared(handle).release_if_unused();
 }
 
-// Serves this thread from the pool; with null, from cudaMalloc.
-void OrtOpsPoolUse(void* pool) { current = static_cast<Pool*>(pool); }
+// While it is lent, a session that asks for the environment's allocators gets this one, and keeps it.
+bool OrtOpsPoolLend(void* handle, bool lent) {
+  SharedAllocator& self = shared(handle);
+  OrtEnv* environment = nullptr;  // a process has only one
+  if (!self.succeeded(self.api->CreateEnv(ort::LoggingLevel::kWarning, "", &environment))) return false;
+  const bool done = self.succeeded(lent ? self.api->RegisterAllocator(environment, &self)
+                                        : self.api->UnregisterAllocator(environment, self.info));
+  self.api->ReleaseEnv(environment);
+  return done;
+}
 
-size_t OrtOpsPoolSize(void* pool) {
-  const std::lock_guard lock(mutex);
-  return static_cast<Pool*>(pool)->mapped();
+size_t OrtOpsPoolSize(void* handle) {
+  const std::lock_guard lock(shared(handle).mutex);
+  return shared(handle).pool->mapped();
 }
 
 // Equal for equal sets of live blocks.
-uint64_t OrtOpsPoolFingerprint(void* pool) {
-  const std::lock_guard lock(mutex);
-  return static_cast<Pool*>(pool)->fingerprint();
-}
-
-void* OrtOpsPoolAllocate(size_t bytes) {
-  void* memory = nullptr;
-  if (!current) return cudaMalloc(&memory, bytes) == cudaSuccess ? memory : nullptr;
-  const std::lock_guard lock(mutex);
-  return current->take(bytes);
-}
-
-void OrtOpsPoolFree(void* address) {
-  const std::lock_guard lock(mutex);
-  for (Pool& pool : pools) {
-    if (!pool.owns(address)) continue;
-    pool.give_back(address);
-    if (pool.is_finished()) remove_finished();
-    return;
-  }
-  cudaFree(address);
+uint64_t OrtOpsPoolFingerprint(void* handle) {
+  const std::lock_guard lock(shared(handle).mutex);
+  return shared(handle).pool->fingerprint();
 }
 }
 #pragma GCC visibility pop

@@ -16,7 +16,7 @@ class HostState(State):
     def __init__(self, step: ir.Model, arrays: Feeds, placement: Placement) -> None:
         model = StepModel(step, placement)
         self.layout = Layout(arrays, model.in_place(arrays), model.loss_type)
-        self._placement, self._session = placement, model.open(placement.providers)
+        self._placement, self._session = placement, model.open(placement.options(), placement.providers)
         block = np.empty(self.layout.size + ALIGNMENT, np.uint8)
         self._block = block[-block.ctypes.data % ALIGNMENT :]
         for name, array in arrays.items():

@@ -63,10 +63,11 @@ class StepModel:
         pairs = {name: (g.inputs[name], self.outputs[NEXT + name]) for name in names}
         return in_place.overwritable(export.live_nodes(g.nodes, outputs)[0], pairs, outputs)
 
-    def open(self, providers: Sequence[Any], more_outputs: Mapping[str, Value] | None = None) -> Session:
+    def open(
+        self, options: ort.SessionOptions, providers: Sequence[Any], more_outputs: Mapping[str, Value] | None = None
+    ) -> Session:
         """A session of the graph as it now stands."""
         g, placement, outputs = self.builder, self._placement, {**self.outputs, **(more_outputs or {})}
-        options = placement.options()
         # The step is fused already, and its order of nodes is what keeps memory low.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED

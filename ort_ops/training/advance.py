@@ -8,6 +8,7 @@ import numpy as np
 from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.operator import ValueCheck
+from ort_ops.graph.ragged.names import owner
 from ort_ops.graph.value import Value
 from ort_ops.ops.sum_of_squares import sums_of_squares
 from ort_ops.training import optim, status
@@ -64,7 +65,9 @@ def advance(
     verdict = status.combine(g, checks)
 
     good = verdict[0].equal(0)
-    if rows := [idioms.size_of(g.inputs[name], 0) for name in batch if g.inputs[name].rank]:
+    if rows := [
+        idioms.size_of(g.inputs[name], 0) for name in batch if g.inputs[name].rank and owner(name, batch) is None
+    ]:
         good = good & (g.vector(*rows).sum() > 0)
     go, scale, others = good, g.constant(1, dtypes.DOUBLE), dict(statistics)
     if is_scaled:

@@ -25,7 +25,7 @@ from ort_ops.training.objective import SHAPE_COMPLAINT
 from ort_ops.training.run import Run
 
 _FAILED_NODE = re.compile(r"running (\w+) node\. Name:'(.*?)' Status Message: (?!Non-zero)(.*)", re.DOTALL)
-_NO_MEMORY = re.compile(r"p != nullptr was false|out of memory|Failed to allocate memory", re.IGNORECASE)
+_NO_MEMORY = re.compile(r"out of memory|Failed to allocate memory", re.IGNORECASE)
 
 
 @dataclass

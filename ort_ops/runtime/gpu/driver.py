@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint8, c_void_p
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ort_ops.errors import BackendError
 
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
-_NON_BLOCKING, _NO_TIMING = 1, 2
+_BLOCKING, _NO_TIMING = 0, 2
 
 
 @cache
@@ -49,19 +50,23 @@ class Gpu:
     """One device, and the stream that all of a Trainer's work is on."""
 
     # Streams are never destroyed, since a session may outlive the Trainer that lent it one.
-    _spare_streams: defaultdict[int, list[c_void_p]] = defaultdict(list)  # noqa: RUF012
+    _spare_streams: ClassVar[dict[int, list[c_void_p]]] = defaultdict(list)
+    _turns: ClassVar[dict[int, threading.RLock]] = {}
 
     def __init__(self, index: int) -> None:
         device = c_int()
         call("cuInit", 0)
         call("cuDeviceGet", byref(device), index)
         self.index, self.context = index, created("cuDevicePrimaryCtxRetain", device)
+        # Held while ONNX Runtime works, which would spoil another thread's capture.
+        self.turn = self._turns.setdefault(index, threading.RLock())
         self.enter()
         self.stream, self.upload_stream = self._borrow_stream(), self._borrow_stream()
 
     def _borrow_stream(self) -> c_void_p:
         spare = self._spare_streams[self.index]
-        stream = spare.pop() if spare else created("cuStreamCreate", _NON_BLOCKING)
+        # While a blocking stream is captured, work on the default stream fails, rather than escapes the graph.
+        stream = spare.pop() if spare else created("cuStreamCreate", _BLOCKING)
         weakref.finalize(self, spare.append, stream)
         return stream
 
@@ -118,7 +123,7 @@ class PinnedMemory:
     def __init__(self, gpu: Gpu, size: int) -> None:
         handle = created("cuMemAllocHost_v2", c_size_t(max(size, 1)))
         self.address, self.size = int(handle.value or 0), size
-        self.bytes = np.frombuffer((c_uint8 * size).from_address(self.address), np.uint8)
+        self.bytes = np.ctypeslib.as_array((c_uint8 * size).from_address(self.address))
         gpu.release_with(self, lambda: library().cuMemFreeHost(handle))
 
 

@@ -3,9 +3,12 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import c_size_t, c_uint64, c_void_p
+from ctypes import c_bool, c_size_t, c_uint64, c_void_p
 from functools import cache
 
+import onnxruntime as ort
+
+from ort_ops.errors import BackendError
 from ort_ops.runtime import libraries
 from ort_ops.runtime.gpu.driver import Gpu
 
@@ -14,6 +17,7 @@ from ort_ops.runtime.gpu.driver import Gpu
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(libraries.library_path("cuda"))
     library.OrtOpsPoolOpen.restype = c_void_p
+    library.OrtOpsPoolLend.restype = c_bool
     library.OrtOpsPoolSize.restype = c_size_t
     library.OrtOpsPoolFingerprint.restype = c_uint64
     return library
@@ -39,18 +43,16 @@ class Pool:
         """Stands for the blocks that are taken now. A CUDA graph uses all others as it likes."""
         return _library().OrtOpsPoolFingerprint(self._handle)
 
-    def provider_options(self) -> dict[str, str]:
-        names = {"gpu_external_alloc": "OrtOpsPoolAllocate", "gpu_external_free": "OrtOpsPoolFree"}
-        return {key: str(ctypes.cast(_library()[name], c_void_p).value) for key, name in names.items() if self.works}
-
     @contextmanager
-    def serving(self) -> Iterator[None]:
-        """Sessions that this thread opens or runs meanwhile take their memory from here."""
+    def lent_through(self, options: ort.SessionOptions) -> Iterator[None]:
+        """A session that is opened meanwhile, with these options, takes its memory from here for good."""
         if not self.works:
             yield
             return
-        _library().OrtOpsPoolUse(self._handle)
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        if not _library().OrtOpsPoolLend(self._handle, True):
+            raise BackendError("ONNX Runtime refused our GPU memory pool. Run `ort-ops info`, and report this.")
         try:
             yield
         finally:
-            _library().OrtOpsPoolUse(None)
+            _library().OrtOpsPoolLend(self._handle, False)

@@ -1,6 +1,7 @@
 """A step's state on a GPU. Steps on a recurring shape of batch are replayed as one CUDA graph, without waiting."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -33,7 +34,7 @@ class GpuState(State):
         self._pool = Pool(gpu, placement.has_own_kernels)
         options |= {"user_compute_stream": str(gpu.stream.value), "enable_cuda_graph": "0"}
         self._providers = list(placement.providers)
-        self._providers[position] = backends.CUDA, options | self._pool.provider_options()
+        self._providers[position] = backends.CUDA, options
 
         # Frozen weights are inputs too, so that all sessions share one copy.
         self._frozen: dict[str, tuple[Slot, Memory]] = {}
@@ -49,8 +50,8 @@ class GpuState(State):
             self._give_up_graphs("they need the cuda back end, on a device that can map memory")
         elif self._resolver.obstacle is not None:
             self._give_up_graphs(f"{self._resolver.obstacle} may do other work on each batch")
-        with self._pool.serving():
-            self._whole = self._model.open(self._providers, self._resolver.values)
+        with self._opening() as session_options:
+            self._whole = self._model.open(session_options, self._providers, self._resolver.values)
         self._binding: ort.IOBinding | None = None
         self._captured_with: tuple[int, int] | None = None
 
@@ -90,19 +91,26 @@ class GpuState(State):
         return outcome if graph is not None else Outcome(outcome.wait())
 
     def open(self, model: ir.Model) -> Session:
-        self._gpu.wait()  # loading writes to the pool, and not on our stream
-        with self._pool.serving():
-            shared, options = self._sharing_frozen(model), self._placement.options()
-            return open_session(shared, self._placement.backend, options, providers=self._providers)
+        with self._opening() as options:
+            return open_session(
+                self._sharing_frozen(model), self._placement.backend, options, providers=self._providers
+            )
 
     def run(self, session: Session, feeds: Feeds, fetches: Sequence[str]) -> list[np.ndarray]:
         self._gpu.wait()
-        with self._pool.serving():
+        with self._gpu.turn:
             binding = self._bind_held(session, fetches)
             for name, array in feeds.items():
                 bind_array(binding, name, array)
             session.run_with_iobinding(binding)
             return fetched(binding, len(fetches))
+
+    @contextmanager
+    def _opening(self) -> Iterator[ort.SessionOptions]:
+        options = self._placement.options()
+        self._gpu.wait()  # loading writes to the pool
+        with self._gpu.turn, self._pool.lent_through(options):
+            yield options
 
     def _sharing_frozen(self, model: ir.Model) -> ir.Model:
         for name, value in list(model.graph.initializers.items()):
@@ -113,7 +121,11 @@ class GpuState(State):
                     memory.write(0, array)
                     self._frozen[name] = Slot(0, array.dtype, array.shape), memory
                 del model.graph.initializers[name]
-                value.const_value, value.type, value.shape = None, ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
+                value.const_value, value.type, value.shape = (
+                    None,
+                    ir.TensorType(tensor.dtype),
+                    ir.Shape(tensor.shape.numpy()),
+                )
                 model.graph.inputs.append(value)
         return model
 
@@ -122,7 +134,7 @@ class GpuState(State):
         self._replays = None
 
     def _run_whole(self, batch: Batch) -> None:
-        with self._pool.serving():
+        with self._gpu.turn:
             # Binding copies an input that the host needs, and then has to be done for each step.
             is_lasting = _host_inputs(self._whole).issubset(batch.feeds)
             if self._binding is None or not is_lasting:
@@ -132,7 +144,7 @@ class GpuState(State):
 
     def _learn_fixed(self, batch: Batch) -> dict[str, np.ndarray]:
         names = list(self._resolver.values)
-        with self._pool.serving():
+        with self._gpu.turn:
             binding = self._bind_step(self._whole, names)
             self._bind_batch(self._whole, binding, batch)
             self._whole.run_with_iobinding(binding)
@@ -141,9 +153,8 @@ class GpuState(State):
     @cached_property
     def _resolved(self) -> Session:
         self._resolver.resolve()
-        self._gpu.wait()
-        with self._pool.serving():
-            return self._model.open(self._providers)
+        with self._opening() as options:
+            return self._model.open(options, self._providers)
 
     def _run_resolved(self, replay: Replay, batch: Batch) -> None:
         """A step that also lets each kernel plan for this shape, which it could not while being captured."""
@@ -159,7 +170,7 @@ class GpuState(State):
         for name, array in fixed.items():
             slots[name].within(block)[...] = array
         memory.write(0, block)
-        with self._pool.serving():
+        with self._gpu.turn:
             session.run_with_iobinding(self._bind_resolved(fixed, memory, batch))
         replay.memory = memory
 
@@ -172,9 +183,9 @@ class GpuState(State):
         if replay.graph is None:
             options, fixed = ort.RunOptions(), self._fixed_inputs(replay)
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-            binding = self._bind_resolved(fixed, replay.memory, batch)
             try:
-                with self._pool.serving():
+                with self._gpu.turn:
+                    binding = self._bind_resolved(fixed, replay.memory, batch)
                     replay.graph = Graph(self._gpu, partial(self._resolved.run_with_iobinding, binding, options))
             except NotCaptured as reason:
                 self._give_up_graphs(str(reason))
