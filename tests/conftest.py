@@ -24,3 +24,8 @@ def backend(request):
 @pytest.fixture(params=["cpu", "cuda"])
 def device_backend(request):
     return _working(request.param)
+
+
+@pytest.fixture
+def cuda():
+    return _working("cuda")

@@ -41,7 +41,7 @@ void Call::check_type(const Tensor& tensor, unsigned traits) const {
   const ElementType needed = type_of(traits, node_.type);
   const bool takes_int64 = traits & kFloatOrInt64;
   if ((traits & kAnyType) || tensor.type == needed || (takes_int64 && tensor.type == ElementType::kInt64)) return;
-  const bool is_tied = !(traits & (kInt64 | kWide | kUInt8 | kFloat64));
+  const bool is_tied = !(traits & (kInt64 | kWide | kUInt8 | kFloat64 | kBool));
   const std::string owner = is_tied ? node_.signature.inputs[0].name + std::string("'s type, ") : "";
   const std::string expected = owner + describe(needed) + (takes_int64 ? ", or int64" : "");
   fail("%s has type %s, but needs %s. Cast it.", tensor.name, describe(tensor.type).c_str(), expected.c_str());

@@ -25,6 +25,7 @@ enum class ElementType : int {
   kFloat32 = 1,
   kUInt8 = 2,
   kInt64 = 7,
+  kBool = 9,
   kFloat16 = 10,
   kFloat64 = 11,
   kBFloat16 = 16

@@ -20,12 +20,14 @@ enum Trait : unsigned {
   kWide = 32,    // the type that T computes in
   kUInt8 = 64,
   kFloat64 = 128,
+  kBool = 256,
 };
 
 // The type that these traits stand for on a node whose T is `type`.
 inline ElementType type_of(unsigned traits, ElementType type) {
   if (traits & kInt64) return ElementType::kInt64;
   if (traits & kUInt8) return ElementType::kUInt8;
+  if (traits & kBool) return ElementType::kBool;
   if (traits & kFloat64) return ElementType::kFloat64;
   return traits & kWide && type != ElementType::kFloat64 ? ElementType::kFloat32 : type;
 }

@@ -18,6 +18,7 @@ class Symbol:
     scale: int = field(default=1, compare=False)
     factors: tuple[Symbol, ...] = field(default=(), compare=False)
     broadcast_of: frozenset[Symbol] = field(default=frozenset(), compare=False)
+    clipped: Symbol | None = field(default=None, compare=False)  # this is that size, or less but at least 1
 
     def __repr__(self) -> str:
         return "?" if "?" in self.name else self.name
@@ -38,6 +39,11 @@ def fresh(origin: str = "") -> Symbol:
 
 def unknown(rank: int) -> Shape:
     return tuple(fresh() for _ in range(rank))
+
+
+def at_most(size: Symbol, limit: int) -> Symbol:
+    """The lesser of the two, as a slice of a table of positions has it. `limit` is at least 1."""
+    return Symbol(f"min?({size.name},{limit})", clipped=size)
 
 
 def of_input(size: object) -> Dim:
@@ -105,6 +111,8 @@ def _broadcast_dim(a: Dim, b: Dim) -> Dim:
         raise ValueError(f"dimensions {a} and {b} do not broadcast")
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
+    if a.clipped == b or b.clipped == a:
+        return b if a.clipped == b else a
     # Remembering the operands lets a residual stream keep one symbol from layer to layer.
     members = (a.broadcast_of or frozenset([a])) | (b.broadcast_of or frozenset([b]))
     if len(members) > _LARGEST_FORMULA:

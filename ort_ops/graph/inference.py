@@ -69,6 +69,8 @@ def _sliced(size: Dim, start: Dim | None, end: Dim | None, step: Dim | None) -> 
         return len(range(size)[start:end:step])
     if start == 0 and step == 1 and (end == size or (isinstance(end, int) and end >= 2**31 - 1)):
         return size
+    if start == 0 and step == 1 and isinstance(end, Symbol) and isinstance(size, int) and size > 0:
+        return dims.at_most(end, size)
     return dims.fresh()
 
 

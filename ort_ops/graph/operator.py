@@ -48,6 +48,10 @@ class ValueCheck:
     found: Value
     other: Value | None = None
 
+    @property
+    def vectors(self) -> list[Value]:
+        return [each for each in (self.bad, self.found, self.other) if each is not None]
+
 
 @dataclass(frozen=True)
 class Operator:

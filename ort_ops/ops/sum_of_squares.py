@@ -7,10 +7,15 @@ from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port
 from ort_ops.graph.registry import register
 from ort_ops.graph.value import Value
 
+_WIDEST_CONCAT = 32  # that ONNX Runtime allows in a CUDA graph
+
 
 def sums_of_squares(values: list[Value]) -> Value:
     """A float64 vector with an entry for each value."""
-    return values[0].builder.Concat(*[SUM_OF_SQUARES(value)[0] for value in values], axis=0)
+    g, parts = values[0].builder, [SUM_OF_SQUARES(value)[0] for value in values]
+    while len(parts) > 1:
+        parts = [g.Concat(*parts[at : at + _WIDEST_CONCAT], axis=0) for at in range(0, len(parts), _WIDEST_CONCAT)]
+    return parts[0]
 
 
 def _decompose(x: Value) -> list[Value]:

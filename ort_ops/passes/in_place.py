@@ -68,7 +68,12 @@ def merge_repeats(nodes: Sequence[Node]) -> list[Node]:
             continue
         last = merged[-1] if made else node
         is_alike = last.op_type == node.op_type and last.input(0).dtype == node.input(0).dtype
-        if made and is_alike and made.isdisjoint(node.inputs):
+        if (
+            made
+            and is_alike
+            and operator.arguments(last)[1] == operator.arguments(node)[1]
+            and made.isdisjoint(node.inputs)
+        ):
             last.inputs += node.inputs
             last.outputs += node.outputs
         else:

@@ -1,15 +1,18 @@
 """A step's `status`: the first thing found wrong, as [code, index, found, other], or zeros."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ort_ops.graph import dtypes, idioms
+from ort_ops.graph import dtypes
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.operator import ValueCheck
 from ort_ops.graph.registry import OPERATORS
 from ort_ops.graph.value import Node, Value
+from ort_ops.ops.first_fault import FIRST_FAULT
+from ort_ops.passes.fixed_values import is_repeatable
+from ort_ops.passes.recognise.view import origin
 
 
 def literal(text: object) -> str:
@@ -39,22 +42,27 @@ def finite_check(message: str, vector: Value) -> ValueCheck:
 
 def combine(g: Builder, checks: Sequence[ValueCheck]) -> Value:
     """The status. Its code counts the checks from 1."""
-
-    def padded(vector: Value) -> Value:
-        return g.Concat(vector.astype(dtypes.DOUBLE), np.zeros(1), axis=0)
-
-    status = g.constant(np.zeros(4))
-    for code, check in reversed(list(enumerate(checks, 1))):
-        # The place after the last stands for "none". Infinity would not do: CUDA's ReduceMin never gives it.
-        size = idioms.size_of(check.bad, 0)
-        end = size.astype(dtypes.DOUBLE)
-        places = g.Where(check.bad, idioms.arange(size).astype(dtypes.DOUBLE), end)
-        first = g.ReduceMin(g.Concat(places, end, axis=0), keepdims=1)
-        index = first.astype(dtypes.INT64)
-        found = padded(check.found)[index]
-        other = np.zeros(1) if check.other is None else padded(check.other)[index]
-        status = g.Where(first < end, g.Concat(np.array([float(code)]), first, found, other, axis=0), status)
+    status, seen, distinct = g.constant(np.zeros(4)), set(), []
+    for code, check in enumerate(checks, 1):
+        if (formula := _formula(check.bad)) not in seen:  # a repeated check can never be the first to fail
+            seen.add(formula)
+            distinct.append((code, check))
+    for code, check in reversed(distinct):
+        evidence = (each if each.dtype == dtypes.INT64 else each.astype(dtypes.DOUBLE) for each in check.vectors[1:])
+        (status,) = FIRST_FAULT(status, check.bad, *evidence, code=code)
     return status
+
+
+def _formula(value: Value | None, depth: int = 6) -> Hashable:
+    """Equal for values that are computed alike from the same ones."""
+    value = value if value is None else origin(value)
+    if value is not None and value.known is not None and None not in (entries := value.known.ravel().tolist()):
+        return value.dtype, value.known.shape, tuple(entries)
+    node = None if value is None else value.producer
+    if node is None or not depth or not node.inputs or not is_repeatable(node) or len(node.outputs) > 1:
+        return value
+    attributes = repr([(name, node.attribute(name)) for name in node.attributes])
+    return node.domain, node.op_type, attributes, tuple(_formula(each, depth - 1) for each in node.inputs)
 
 
 def explain(status: np.ndarray, messages: Sequence[str], weights: Sequence[str]) -> str | None:

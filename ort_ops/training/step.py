@@ -24,6 +24,7 @@ from ort_ops.passes import precision, training_mode
 from ort_ops.passes.batch_norm import batch_norm
 from ort_ops.passes.normalise import Program, normalise
 from ort_ops.passes.recognise import recognise
+from ort_ops.passes.recognise.tidy import tidy
 from ort_ops.passes.recompute import recompute
 from ort_ops.passes.shape_sources import read_shapes_early
 from ort_ops.passes.splice import release, splice, take_over
@@ -207,6 +208,7 @@ def build_step(plan: Plan, options: Options) -> tuple[Graph, dict[str, np.ndarra
     seed = g.inputs[layout.LOSS_SCALE].astype(loss) if scaling else None
     found = {name: idioms.widen(each) for name, each in differentiate(plan, loss, seed).items()}
     explain_idle_weights(plan, found, forward)
+    tidy(g, [loss, *found.values(), *statistics.values(), *(each for check in checks for each in check.vectors)])
 
     # A layer that the loss does not read keeps its statistics.
     followed = [node.input(index) for node in plan.batch_norms if node.output in forward for index in (3, 4)]

@@ -77,3 +77,23 @@ def assert_same_bits(found, expected):
     assert found.keys() == expected.keys()
     for name, array in expected.items():
         np.testing.assert_array_equal(found[name], array, err_msg=name, strict=True)
+
+
+def stack(layers=4, width=16, dropout=0.0):
+    """Tokens to a score for each of 11 classes, through residual layers."""
+    g = ort_ops.Builder(20)
+    hidden = g.weight("table", normal(11, width))[g.input("x", "int64", ["n", "length"])]
+    for layer in range(layers):
+        scale, shift = (
+            g.weight(f"{layer}.{k}", 1 + normal(width, seed=layer + 9 * len(k)) / 9) for k in ("g", "shift")
+        )
+        up = g.weight(f"{layer}.up", normal(width, 4 * width, seed=layer) / width**0.5)
+        down = g.weight(f"{layer}.down", normal(4 * width, width, seed=layer + 50) / width)
+        inner = g.Gelu(g.LayerNormalization(hidden, scale, shift) @ up)
+        hidden = hidden + (g.Dropout(inner, np.float32(dropout)) if dropout else inner) @ down
+    return g.model(logits=hidden @ g.weight("head", normal(width, 11, seed=99) / width))
+
+
+def tokens(rows=4, length=5, seed=0):
+    x = np.random.RandomState(seed).randint(0, 11, (rows, length))
+    return {"x": x, "target": (x * 3 + 1) % 11}

@@ -11,7 +11,8 @@ from ort_ops.runtime.gpu.driver import Event, Gpu, Memory, PinnedMemory
 from ort_ops.runtime.state import Feeds, Layout, Outcome, Slot, lay_out
 
 _LANES = 3  # the host runs ahead by at most two steps
-_LARGE = 1 << 20  # from here on a batch goes over its own stream, and is copied by several threads
+_LARGE = 1 << 17  # bytes from which a batch goes over its own stream
+_HUGE = 1 << 22  # bytes from which several threads copy an array
 _COPYING_THREADS = 4
 
 
@@ -97,7 +98,7 @@ class Transfers:
             self._gpu.wait()
 
     def _fill(self, target: np.ndarray, array: np.ndarray) -> None:
-        if array.nbytes < _COPYING_THREADS * _LARGE:
+        if array.nbytes < _HUGE:
             target[...] = array
         else:
             parts = (np.array_split(each.reshape(-1), _COPYING_THREADS) for each in (target, array))
