@@ -179,6 +179,21 @@ def test_a_custom_loss_can_build_ragged_values():
     assert float(trainer(tagger(), loss=loss).step({"words": WORDS})) == pytest.approx(truth, rel=1e-5)
 
 
+@pytest.mark.parametrize("resize", ["neither", "repeat", "pad"])
+def test_batches_of_equal_shapes_may_be_split_differently(resize, device_backend):
+    """A GPU replays the step for a shape that it has seen, which is wrong where sizes depend on the offsets."""
+    g = ort_ops.Builder()
+    x = g.input("x", "float32", ["rows"], levels=1) * g.weight("w", [1.0])
+    results, formula = {
+        "neither": (ops.sequence_pool(x) ** 2, lambda lengths: (lengths**2).mean()),
+        "repeat": (ops.sequence_pool(ops.sequence_repeat(x, x.lengths[0])), lambda lengths: (lengths**2).sum() / 9),
+        "pad": (x.to_padded()[0], lambda lengths: 3 / lengths.max()),
+    }[resize]
+    one = trainer(g.model(y=results), device_backend, loss=None, optimizer="sgd", lr=0.0)
+    for lengths in np.random.RandomState(0).multinomial(9, [0.2, 0.3, 0.5], 10):
+        assert float(one.step([Ragged.from_lengths(np.ones(9), lengths)])) == pytest.approx(formula(lengths))
+
+
 def test_a_target_split_otherwise_is_refused(backend):
     one = trainer(tagger(), backend, loss="cross_entropy")
     with refused("'target' is split unlike 'scores': target.offsets.0[1] is 1, not 2."):
@@ -230,6 +245,7 @@ def test_a_step_file_reports_an_outer_level_that_no_operator_reads():
         "'x.offsets.0': Offsets[1] is 3, but the last offset must equal the number of sequences in the next level, 2."
     )
     assert after.tolist() == [2]
+    assert session.run(["next/state/step"], Ragged(np.ones(0, np.float32), [[0], [0]]).to_dict("x")) == [0]
 
 
 def test_the_command_line_checks_and_trains_a_ragged_model(tmp_path, capsys):
