@@ -111,7 +111,7 @@ def test_a_large_layer_with_an_odd_width(device_backend, dtype, transposed):
     check(device_backend, "Linear", [dy, stored, None, addend], [dx.astype(dtype)], **options)
 
 
-@pytest.mark.parametrize("count", [0, 70, 12001])
+@pytest.mark.parametrize("count", [0, 70, 8193])
 def test_linear_gradient_adds_to_indexed_rows(device_backend, dtype, count):
     x, dy, updates = integers(dtype, 4, 9), integers(dtype, 4, 6), integers(wide_type(dtype), count, 6)
     indices = np.random.default_rng(0).integers(-9, 9, count)
@@ -137,7 +137,7 @@ def test_bias_gradient(device_backend, dtype):
 
 def test_embedding_gradient(device_backend, dtype):
     random = np.random.default_rng(0)
-    for lengths, width in [([1, 0, 31, 32, 33, 64, 65, 1, 33, 33, 300], 131), ([12000], 3), ([2, 0, 1] * 150, 40)]:
+    for lengths, width in [([1, 0, 31, 32, 33, 64, 65, 1, 33, 33, 300], 131), ([8192], 3), ([2, 0, 1] * 150, 40)]:
         indices = random.permutation(np.repeat(np.arange(len(lengths)), lengths))
         updates = integers(dtype, len(indices), width)
         expected = [scattered(updates, indices, len(lengths)).astype(dtype)]

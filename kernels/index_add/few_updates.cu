@@ -9,7 +9,8 @@ namespace ort_ops::cuda {
 namespace {
 
 constexpr int kSortThreads = 1024, kSortWarps = kSortThreads / kWarpSize;
-constexpr int kPieceSize = kWarpSize, kLaneColumns = 4, kTileWidth = kLaneColumns * kWarpSize, kRowsAtOnce = 8;
+constexpr int kRunWarps = kThreads / kWarpSize;
+constexpr int kPieceSize = kWarpSize, kLaneColumns = 4, kTileWidth = kLaneColumns * kWarpSize;
 
 // An update in sorted order. Its run is [begin, end).
 struct alignas(16) Entry {
@@ -35,6 +36,11 @@ __device__ void fill(T* out, int64_t size, T value) {
   for (int64_t i = packs * kSize + thread; i < size; i += threads) out[i] = value;
 }
 
+__device__ int warp_total(int value) {
+  for (int distance = kWarpSize / 2; distance; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
 template <class T>
 __global__ void __launch_bounds__(kSortThreads) sort_and_clear(Work work, bool clear, T* out) {
   extern __shared__ int targets[];
@@ -54,36 +60,32 @@ __global__ void __launch_bounds__(kSortThreads) sort_and_clear(Work work, bool c
   const int source = blockIdx.x * kSortWarps + threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   if (source >= work.count) return;
   const int row = targets[source];
-  int begin = 0, place = 0, end = 0;
+  int lower = 0, higher = 0, i = lane;
+  const auto compare_until = [&](int stop) {
+  // Sign bits take fewer instructions than comparisons, and this loop is most of the work.
 #pragma unroll 8
-  for (int i = lane; i < work.count; i += kWarpSize) {
-    const int other = targets[i];
-    begin += other < row;
-    place += other < row + (i < source);
-    end += other <= row;
-  }
-  for (int distance = kWarpSize / 2; distance; distance /= 2) {
-    begin += __shfl_xor_sync(kAllLanes, begin, distance);
-    place += __shfl_xor_sync(kAllLanes, place, distance);
-    end += __shfl_xor_sync(kAllLanes, end, distance);
-  }
+    for (; i < stop; i += kWarpSize) {
+      lower += unsigned(targets[i] - row) >> 31;
+      higher += unsigned(row - targets[i]) >> 31;
+    }
+  };
+  compare_until(source);
+  const int other_before = warp_total(lower + higher);
+  compare_until(work.count);
+  const int begin = warp_total(lower), end = work.count - warp_total(higher), place = begin + source - other_before;
   if (lane == 0) work.entries[place] = {source, row, begin, is_bad ? begin : end};
 }
 
-// Adds `count` rows, at the addresses that `row_at` gives, to a lane's columns of a tile that has `width`.
-template <class A, class RowAt>
-__device__ __forceinline__ void add_rows(int count, int width, RowAt row_at, A (&totals)[kLaneColumns]) {
+// Adds `count` rows to a lane's columns of a tile. `load(row, column)` gives 0 for a column beyond the matrix.
+template <int kRowsAtOnce, class A, class Load>
+__device__ __forceinline__ void add_rows(int first, int count, Load load, A (&totals)[kLaneColumns]) {
 #pragma unroll 1
-  for (int first = 0; first < count; first += kRowsAtOnce) {
-    A values[kRowsAtOnce][kLaneColumns] = {};
+  for (; first + kRowsAtOnce <= count; first += kRowsAtOnce) {
+    A values[kRowsAtOnce][kLaneColumns];
 #pragma unroll
     for (int i = 0; i < kRowsAtOnce; ++i) {
-      const auto* row = row_at(first + i);
 #pragma unroll
-      for (int j = 0; j < kLaneColumns; ++j) {
-        const int column = j * kWarpSize + threadIdx.x % kWarpSize;
-        if (first + i < count && column < width) values[i][j] = widen(row[column]);
-      }
+      for (int j = 0; j < kLaneColumns; ++j) values[i][j] = load(first + i, j * kWarpSize + threadIdx.x % kWarpSize);
     }
 #pragma unroll
     for (int i = 0; i < kRowsAtOnce; ++i) {
@@ -91,28 +93,33 @@ __device__ __forceinline__ void add_rows(int count, int width, RowAt row_at, A (
       for (int j = 0; j < kLaneColumns; ++j) totals[j] += values[i][j];
     }
   }
+  if constexpr (kRowsAtOnce > 1) add_rows<kRowsAtOnce / 4>(first, count, load, totals);
 }
 
 // Of the warps that share a long run, the last to finish adds up their partial sums, always in the same order.
 template <class T>
 __global__ void __launch_bounds__(kThreads) add_runs(Work work, const T* updates, Wide<T>* parts, bool clear, T* out) {
   using A = Wide<T>;
-  const int64_t warp = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize, place = warp / work.tiles, tile = warp % work.tiles;
+  constexpr int kRowsAtOnce = sizeof(A) == 4 ? 16 : 4;
+  const int lane = threadIdx.x % kWarpSize, tile = blockIdx.x % work.tiles;
+  const int place = blockIdx.x / work.tiles * kRunWarps + threadIdx.x / kWarpSize;
   if (place >= work.count) return;
   const Entry entry = work.entries[place];
+  const int source = work.entries[lesser(place + lane, work.count - 1)].source;
   if (place >= entry.end || (place - entry.begin) % kPieceSize) return;
   const int column = tile * kTileWidth, width = work.width - column;
-  const int source = place + lane < entry.end ? work.entries[place + lane].source : 0;
   A totals[kLaneColumns] = {};
-  const auto update = [&](int i) { return updates + int64_t{__shfl_sync(kAllLanes, source, i)} * work.width + column; };
-  add_rows(lesser(kPieceSize, entry.end - place), width, update, totals);
+  const auto update = [&](int i, int at) -> A {
+    const T* row = updates + int64_t{__shfl_sync(kAllLanes, source, i)} * work.width + column;
+    return at < width ? widen(row[at]) : 0;
+  };
+  add_rows<kRowsAtOnce>(0, lesser(kPieceSize, entry.end - place), update, totals);
 
   const int pieces = ceil_div(entry.end - entry.begin, kPieceSize);
   if (pieces > 1) {
     // In a stretch of kPieceSize places, at most one long run has its first piece, and one has a later piece.
     const int64_t stretch = entry.begin / kPieceSize;
-    const auto part = [&](int piece)->volatile A* {
+    const auto part = [&](int piece) {
       return parts + ((2 * (stretch + piece) + (piece == 0)) * work.tiles + tile) * kTileWidth;
     };
 #pragma unroll
@@ -125,7 +132,7 @@ __global__ void __launch_bounds__(kThreads) add_runs(Work work, const T* updates
     const int finished = lane == 0 ? atomicAdd(work.finished + stretch * work.tiles + tile, 1) + 1 : 0;
     if (__shfl_sync(kAllLanes, finished, 0) < pieces) return;
     __threadfence();
-    add_rows(pieces, width, part, totals);
+    add_rows<kRowsAtOnce>(0, pieces, [&](int piece, int at) { return __ldcg(part(piece) + at); }, totals);
   }
   T* row = out + int64_t{entry.row} * work.width + column;
 #pragma unroll
@@ -149,8 +156,7 @@ void add_few_updates(Cuda& call, const Scatter& scatter, const T* updates, bool 
       lesser(ceil_div(scatter.rows * scatter.width, kSortThreads * kPackSize<T>), Cuda::processors());
   call.launch_with_shared(sort_and_clear<T>, greater(ceil_div(work.count, kSortWarps), clear ? clearing : 1),
                           kSortThreads, work.count * sizeof(int), work, clear, out);
-  call.launch(add_runs<T>, ceil_div(scatter.count * work.tiles, kThreads / kWarpSize), kThreads, work, updates, parts,
-              clear, out);
+  call.launch(add_runs<T>, ceil_div(scatter.count, kRunWarps) * work.tiles, kThreads, work, updates, parts, clear, out);
 }
 
 #define INSTANTIATE(T) template void add_few_updates(Cuda&, const Scatter&, const T*, bool, T*);

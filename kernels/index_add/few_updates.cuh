@@ -5,7 +5,7 @@
 
 namespace ort_ops::cuda {
 
-constexpr int64_t kFewUpdates = 12000;  // their rows fit in a block's shared memory
+constexpr int64_t kFewUpdates = 8192;  // beyond which a radix sort is faster
 
 // Adds up to kFewUpdates updates in two launches: to zeros if `clear`, or else to what `out` holds.
 template <class T>
