@@ -154,3 +154,17 @@ def test_bits_depend_on_neither_threads_nor_other_runs(device_backend, dtype):
 
     with ThreadPoolExecutor(3) as pool:
         assert len({product(1), product(3), *pool.map(product, [3] * 6)}) == 1
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_many_weights_are_copied_by_one_node(device_backend, dtype, axis):
+    shapes = [(3, 5), (0, 4), (701, 12), (2, 4100), (67001,)] + [(4,)] * 30
+    random, like = np.random.default_rng(0), np.zeros((), dtype)
+    parts = [[random.normal(size=shape).astype(wide_type(dtype)) for _ in range(3)] for shape in shapes]
+    joined = [np.concatenate(three, axis).astype(dtype) for three in parts]
+    narrowed = [part.astype(dtype) for three in parts for part in three]
+    for shift in (0, 1):
+        check(device_backend, "Narrow", [x for three in parts for x in (like, three[0])], narrowed[::3], shift=shift)
+        inputs = [x for three in parts for x in (like, *three)]
+        check(device_backend, "JoinThree", inputs, joined, shift=shift, axis=axis)
+        check(device_backend, "SplitThree", joined, narrowed, shift=shift, axis=axis)

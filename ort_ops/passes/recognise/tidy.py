@@ -9,6 +9,7 @@ from ort_ops.graph.operator import INTERNAL_DOMAIN
 from ort_ops.graph.value import Node, Value
 from ort_ops.ops.add_up import ADD_UP
 from ort_ops.ops.linear import LINEAR_GRAD
+from ort_ops.passes.recognise.batched_copies import batch_copies
 from ort_ops.passes.recognise.linear import made_by_linear, rebuilt
 from ort_ops.passes.recognise.view import View, made_by, origin
 from ort_ops.passes.splice import splice
@@ -19,6 +20,7 @@ def tidy(g: Builder, outputs: Sequence[Value]) -> None:
     for peephole in (_without_rounding, _sum_in_product):
         view = View(g, outputs)
         splice(g, lambda node: peephole(view, node) if node in view.live else None)  # noqa: B023
+    batch_copies(g, outputs)
 
 
 def _terms(node: Node | None) -> list[Value]:
