@@ -15,6 +15,7 @@ from ort_ops.passes.recognise import recognise
 from ort_ops.passes.recognise.tidy import tidy
 from tests.support import assert_close, run
 from tests.test_recognise_attention import BATCH, LENGTH, WIDTH, Parts
+from tests.training.helpers import loss_and_gradients
 
 
 def rebuilt(model, wrt):
@@ -106,7 +107,7 @@ PATTERNS = {
     "gemm between reshapes": (lambda p: flat_gemm(p, lambda batch, length: (batch, length)), ONE | {"Reshape": 0}),
     "residual": (lambda p: layer(p, x := p.tokens()) + x, ONE),
     "shared weight": (shared_weight, {"Linear": 6, "LinearGrad": 3, "Add": 0}),
-    "self-attention": (self_attention, {"Linear": 2, "LinearGrad": 1, "FusedAttention": 1}),
+    "self-attention": (self_attention, {"Linear": 2, "LinearGrad": 1, "FusedAttention": 1, "SplitThree": 2}),
     "some biases": (some_biases, {"Linear": 2, "LinearGrad": 1, "FusedAttention": 1}),
     "tied table": (language_model, ONE | {"IndexAdd": 0, "Add": 1}),
     # Near misses
@@ -155,3 +156,29 @@ def test_a_round_trip_in_the_model_still_rounds():
     g = ort_ops.Builder()
     model = g.model(y=(g.input("x", "float32", [1, 1]) @ np.ones((1, 1))).astype("float16").astype("float32"))
     assert run(rebuilt(model, ["x"])[0], {"x": np.full((1, 1), 2049, np.float32)})["y"].item() == 2048
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_step_prepares_its_weights_in_a_few_nodes(precision, device_backend):
+    """Two layers, whose weights are stored opposite ways round, against the gradients of the model as it is."""
+    p = Parts("float32")
+    x, weights = p.tokens(), {}
+
+    def weight(*shape):
+        name = f"w{len(weights)}"
+        weights[name] = p.random.normal(size=shape).astype(np.float32) / 4
+        return p.g.weight(name, weights[name])
+
+    for order in ((0, 1), (1, 0)):
+        q, k, v = (x @ weight(WIDTH, WIDTH).transpose(*order) + weight(WIDTH) for _ in range(3))
+        x = p.finish(p.scores(q, k) / 2, v).reshape(shape_of(x, 0, 2), WIDTH) @ weight(WIDTH, WIDTH)
+    model = p.g.model(y=(x * x).mean())
+    options = {"loss": None, "precision": precision}
+    counts = Counter(node.op_type for node in ort_ops.training_model(model, **options).graph.node)
+    assert (counts["JoinThree"], counts["SplitThree"], counts["Narrow"]) == (4, 4, 2 * (precision == "float16"))
+
+    expected = run(ort_ops.grad(model, of="y"), p.feeds)
+    found = loss_and_gradients(model, p.feeds, device_backend, **options)[1]
+    for name in weights:
+        tolerance = 1e-5 if precision == "float32" else 3e-3
+        np.testing.assert_allclose(found[name], expected[f"{name}_grad"], atol=tolerance, err_msg=name)

@@ -149,6 +149,7 @@ LINEAR_GRAD = register(
         shapes=_gradient_shapes,
         reference=_gradient_reference,
         decompose=_decompose_gradient,
+        sized_by=(),
     )
 )
 
