@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,12 @@ class Session(ort.InferenceSession):
     run_with_ort_values = _our_errors()(ort.InferenceSession.run_with_ort_values)
     run_with_iobinding = _our_errors()(ort.InferenceSession.run_with_iobinding)
     run_with_ortvaluevector = _our_errors()(ort.InferenceSession.run_with_ortvaluevector)
+
+    @cached_property
+    def host_inputs(self) -> set[str]:
+        """The inputs that it does not want on a GPU."""
+        places = zip(self.get_inputs(), self.get_input_memory_infos(), strict=True)
+        return {port.name for port, place in places if place.name != "Cuda"}
 
     def run_async(self, *arguments: Any, **keywords: Any) -> Any:
         if self.backend == "python":

@@ -17,7 +17,8 @@ from ort_ops.errors import InputError
 from ort_ops.training import checkpoint, interrupts, layout, metrics
 from ort_ops.training.data.sources import Batching, Source
 from ort_ops.training.history import summary
-from ort_ops.training.stepper import Step, Stepper
+from ort_ops.training.ledger import Step
+from ort_ops.training.stepper import Stepper
 
 _ROWS_SHOWN = 32
 
@@ -116,7 +117,7 @@ class Loop:
                     finished, running = running, None
                     self._record(*finished, bar)
                 self._is_whole = False
-                running = self.stepper.launch(prepared, deferring=True), rows
+                running = self.stepper.launch(prepared), rows
                 # A batch from an iterator could not be read again after a stop, so none is read ahead.
                 if rows is None or running[0].is_over:
                     finished, running = running, None

@@ -1,9 +1,6 @@
-"""Runs a run's graphs on a back end, and accounts for steps that a GPU has yet to finish."""
-
-from __future__ import annotations
+"""Runs a run's graphs on a back end."""
 
 import re
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,15 +14,16 @@ from ort_ops.runtime import backends
 from ort_ops.runtime.gpu.state import GpuState
 from ort_ops.runtime.host_state import HostState
 from ort_ops.runtime.session import Session, choose_backend, provider_names
-from ort_ops.runtime.state import Outcome, State
+from ort_ops.runtime.state import State
 from ort_ops.runtime.step_model import Placement
 from ort_ops.training import batches, interrupts, layout, status
 from ort_ops.training.layout import Description
+from ort_ops.training.ledger import Ledger, Step
 from ort_ops.training.objective import SHAPE_COMPLAINT
 from ort_ops.training.run import Run
 
 _FAILED_NODE = re.compile(r"running (\w+) node\. Name:'(.*?)' Status Message: (?!Non-zero)(.*)", re.DOTALL)
-_NO_MEMORY = re.compile(r"out of memory|Failed to allocate memory", re.IGNORECASE)
+_NO_MEMORY = re.compile(r"out of memory|Failed to allocate memory|Available memory of", re.IGNORECASE)
 
 
 @dataclass
@@ -37,26 +35,6 @@ class Prepared:
     fault: str | None = None
 
 
-@dataclass(eq=False)
-class Step:
-    stepper: Stepper
-    rows: int
-    outcome: Outcome | None = None  # until it is accounted for
-    value: float = 0.0
-    fault: str | None = None
-
-    @property
-    def is_over(self) -> bool:
-        return self.outcome is None or self.outcome.is_ready()
-
-    def loss(self) -> float:
-        """Waits for the step. Raises for an earlier bad batch that nobody has heard of, and then for its own."""
-        self.stepper.finish(self)
-        if self.fault is not None:
-            raise InputError(self.fault)
-        return self.value
-
-
 class Stepper:
     def __init__(
         self, run: Run, state: Mapping[str, np.ndarray], backend: str, threads: int | None, providers: Any
@@ -66,9 +44,7 @@ class Stepper:
         providers = providers or backends.default_providers(self.backend, self.description.precision != "float32")
         kind = GpuState if backends.CUDA in provider_names(providers) else HostState
         self.state: State = kind(run.step.link(run.model), state, Placement(self.backend, threads, providers))
-        self._steps = int(state[layout.STEP])
-        self._running: deque[Step] = deque()
-        self._unheard: deque[Step] = deque()  # bad batches whose errors have not been raised
+        self._ledger = Ledger(self.description, int(state[layout.STEP]))
 
     @cached_property
     def _evaluation(self) -> tuple[Session, Description]:
@@ -77,9 +53,7 @@ class Stepper:
 
     @property
     def steps(self) -> int:
-        while self._running:
-            self._account()
-        return self._steps
+        return self._ledger.steps
 
     def weights(self) -> dict[str, np.ndarray]:
         """What goes back into the model, in the state's types."""
@@ -96,48 +70,30 @@ class Stepper:
         # Many exported models cannot even run on a batch with no rows.
         return Prepared(feeds, None if batches.has_no_rows(feeds) else self.state.upload(feeds))
 
-    def launch(self, batch: Prepared, deferring: bool = False) -> Step:
-        """Start a step. A fault that is known at once is raised, unless `deferring` leaves that to `Step.loss`."""
-        while self._running and self._running[0].is_over:
-            self._account()
-        if self._unheard:
-            raise InputError(f"{self._unheard.popleft().fault}\nThis call's own batch was not used; pass it again.")
-        step, fault = Step(self, 0), batch.fault
-        if batch.uploaded is not None:
-            try:
-                with interrupts.postponed(), _explained(batch.feeds):
-                    step.outcome, step.rows = self.state.advance(batch.uploaded), batches.row_count(batch.feeds)
-                    self._running.append(step)
-            except InputError as error:
-                fault = str(error)
-        if fault is not None:
-            step.fault = f"Step {self.steps + 1}: {fault}"
-        if not deferring and (step.outcome is None or step.outcome.is_immediate):
-            if step.fault is not None:
-                raise InputError(step.fault)
-            if step.outcome is not None:
-                step.loss()
+    def launch(self, batch: Prepared) -> Step:
+        """Start a step. What is wrong with the batch is left for `Step.loss` to raise."""
+        ledger = self._ledger
+        ledger.check_before_step()
+        if batch.uploaded is None:
+            return Step(ledger) if batch.fault is None else ledger.refused(batch.fault)
+        try:
+            with interrupts.postponed(), _explained(batch.feeds):
+                return ledger.started(self.state.advance(batch.uploaded), batches.row_count(batch.feeds))
+        except InputError as error:
+            return ledger.refused(str(error))
+
+    def step(self, batch: Any) -> Step:
+        """Start a step, and raise a fault that is known without waiting."""
+        step = self.launch(self.prepare(batch))
+        if step.fault is not None:
+            raise InputError(step.fault)
+        if step.outcome is not None and step.outcome.is_immediate:
+            step.loss()
         return step
 
-    def finish(self, last: Step | None = None) -> None:
-        """Wait for all steps, or for those up to `last`, and raise for the first bad batch not yet heard of."""
-        while self._running and (last is None or last.outcome is not None):
-            self._account()
-        if self._unheard:
-            raise InputError(str(self._unheard.popleft().fault))
-
-    def _account(self) -> None:
-        step = self._running[0]
-        assert step.outcome is not None
-        value, verdict = step.outcome.wait()
-        fault = status.explain(verdict, self.description.messages, self.description.trained)
-        self._running.popleft()
-        step.outcome, step.value = None, value
-        if fault is None:
-            self._steps += 1
-        else:
-            step.fault = f"Step {self._steps + 1}: {fault}"
-            self._unheard.append(step)
+    def finish(self) -> None:
+        """Wait for all steps, and raise for a bad batch that nobody has heard of."""
+        self._ledger.finish()
 
     def evaluate(self, feeds: Mapping[str, np.ndarray], with_outputs: bool) -> list[np.ndarray]:
         """The mean and the count of each term of the loss, then the output for each target."""

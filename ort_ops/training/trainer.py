@@ -20,11 +20,12 @@ from ort_ops.training import labels as labelling
 from ort_ops.training import metrics as measuring
 from ort_ops.training.data import sources
 from ort_ops.training.history import History
+from ort_ops.training.ledger import Step
 from ort_ops.training.options import Options
 from ort_ops.training.plan import make_plan
 from ort_ops.training.run import Run
 from ort_ops.training.step import build_evaluation, build_step
-from ort_ops.training.stepper import Step, Stepper
+from ort_ops.training.stepper import Stepper
 
 
 @total_ordering
@@ -137,7 +138,7 @@ class Trainer:
         It may return while a GPU still works. A bad batch changes nothing, and its error comes by the next
         `float(loss)`, `weights`, `save` or `export`.
         """
-        return StepLoss(self._stepper.launch(self._stepper.prepare(batch)))
+        return StepLoss(self._stepper.step(batch))
 
     def fit(
         self,

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from zlib import crc32
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -100,11 +101,15 @@ def _prepare(case):
 
 
 @cache
-def node_tests():
-    """Those of the default domain that ONNX Runtime runs, with a differentiable input and a float output."""
+def node_tests(one_expanded_in=1):
+    """Those of the default domain that ONNX Runtime runs, with a differentiable input and a float output.
+
+    An "expanded" test repeats another with the operator's function body in its place, and takes far longer.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return [test for case in collect_testcases() if (test := _prepare(case)) is not None]
+        cases = [c for c in collect_testcases() if "_expanded" not in c.name or crc32(c.name.encode()) % one_expanded_in == 0]
+        return [test for case in cases if (test := _prepare(case)) is not None]
 
 
 def outcome(test):

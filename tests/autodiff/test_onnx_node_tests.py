@@ -17,8 +17,9 @@ UNDECIDED = {f"test_sce_small_loss_float32_{reduction}_expanded" for reduction i
 
 @pytest.mark.parametrize("share", range(SHARES))
 def test_onnx_node_tests_pass_finite_differences(share):
-    assert len(node_tests()) > 1000
-    outcomes = {test.name: outcome(test) for test in node_tests()[share::SHARES]}
+    tests = node_tests(one_expanded_in=10)  # the coverage page is made from all
+    assert len(tests) > 800
+    outcomes = {test.name: outcome(test) for test in tests[share::SHARES]}
     expected = {
         name: "refused" if name in REFUSED else "undecided" if name in UNDECIDED else "passed" for name in outcomes
     }

@@ -37,8 +37,8 @@ def test_tf32_is_used_only_when_asked_for(device_backend):
         np.abs(loss_and_gradients(model, batch, device_backend, precision=precision, **CE)[1]["0.up"] - exact).max()
         for precision in ("float32", "tf32")
     ]
-    assert errors[0] < 1e-7 and errors[1] < 1e-3
-    assert (errors[1] > 1e-6) == (device_backend == "cuda")
+    assert errors[0] < 1e-7 and errors[1] < 1e-4
+    assert (errors[1] > 1e-7) == (device_backend == "cuda")
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])

@@ -1,6 +1,5 @@
 """Steps that are replayed as CUDA graphs, against the same steps run node by node."""
 
-import gc
 import logging
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -100,6 +99,15 @@ def test_the_caller_may_reuse_its_arrays_at_once(rows):
     assert [float(loss) for loss, _ in losses] == [float(plain.step(kept)) for _, kept in losses]
 
 
+def test_a_memory_limit_of_the_callers_is_kept(launches):
+    providers = [("CUDAExecutionProvider", {"gpu_mem_limit": 1 << 26, "use_tf32": 0})]
+    limited, plain = trainer(stack(1), "cuda", providers=providers, **CE), trainer(stack(1), "cuda", **CE)
+    assert [limited.step(tokens()) for _ in range(3)] == [plain.step(tokens()) for _ in range(3)]
+    with pytest.raises(ort_ops.Error, match="Step 4: Memory ran out"):
+        limited.step(tokens(1000, 1000))
+    assert not launches
+
+
 def test_steps_may_come_from_any_thread(launches):
     replaying, plain = pair(stack(1), **CE)
     for seed in range(7):
@@ -162,10 +170,9 @@ def test_running_out_of_memory_is_an_error_that_loses_nothing():
 
 def test_a_trainer_gives_its_memory_back():
     one = trainer(stack(1), "cuda", **CE)
-    for _ in range(6):
-        one.step(tokens())
+    losses = [one.step(tokens()) for _ in range(6)]
     state = one._stepper.state
     owners = [weakref.ref(each) for each in (state._block, state._pool, state._whole)]
     del one, state
-    gc.collect()
     assert [owner() for owner in owners] == [None] * 3
+    assert losses[-1] < losses[0]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -22,6 +21,7 @@ from ort_ops.runtime.step_model import Placement, StepModel
 
 _SHARED_TYPES = (*dtypes.FLOATS, ir.DataType.INT8, ir.DataType.UINT8)
 _SMALLEST_SHARED = 4096
+_MEMORY_OPTIONS = ("gpu_mem_limit", "gpu_device_mem_limit", "gpu_external_alloc")
 
 
 class GpuState(State):
@@ -31,8 +31,10 @@ class GpuState(State):
         options = {} if isinstance(given, str) else {key: str(value) for key, value in given[1].items()}
         gpu = self._gpu = Gpu(int(options.get("device_id", 0)))
         self._device, self._placement = ("cuda", gpu.index), placement
-        self._pool = Pool(gpu, placement.has_own_kernels)
-        options |= {"user_compute_stream": str(gpu.stream.value), "enable_cuda_graph": "0"}
+        self._pool = Pool(gpu, placement.has_own_kernels and options.keys().isdisjoint(_MEMORY_OPTIONS))
+        options["enable_cuda_graph"] = "0"
+        if "gpu_external_alloc" not in options:  # with that, it uses the default stream, which waits for ours
+            options["user_compute_stream"] = str(gpu.stream.value)
         self._providers = list(placement.providers)
         self._providers[position] = backends.CUDA, options
 
@@ -47,7 +49,7 @@ class GpuState(State):
         self._transfers = Transfers(gpu, self.layout)
         self._replays: Replays | None = Replays()
         if not self._pool.works:
-            self._give_up_graphs("they need the cuda back end, on a device that can map memory")
+            self._give_up_graphs("they need the cuda back end with its own memory pool")
         elif self._resolver.obstacle is not None:
             self._give_up_graphs(f"{self._resolver.obstacle} may do other work on each batch")
         with self._opening() as session_options:
@@ -62,8 +64,8 @@ class GpuState(State):
         return self._block.size + frozen + self._pool.size + self._transfers.size
 
     def read(self, name: str) -> np.ndarray:
-        slot, memory = self._frozen.get(name) or (self.layout.state[name], self._block)
-        return memory.read(slot.offset, np.empty(slot.shape, slot.dtype))
+        slot = self.layout.state[name]
+        return self._block.read(slot.offset, np.empty(slot.shape, slot.dtype))
 
     def write(self, name: str, array: np.ndarray) -> None:
         slot = self.layout.state[name]
@@ -121,11 +123,8 @@ class GpuState(State):
                     memory.write(0, array)
                     self._frozen[name] = Slot(0, array.dtype, array.shape), memory
                 del model.graph.initializers[name]
-                value.const_value, value.type, value.shape = (
-                    None,
-                    ir.TensorType(tensor.dtype),
-                    ir.Shape(tensor.shape.numpy()),
-                )
+                value.const_value, value.type = None, ir.TensorType(tensor.dtype)
+                value.shape = ir.Shape(tensor.shape.numpy())
                 model.graph.inputs.append(value)
         return model
 
@@ -136,7 +135,7 @@ class GpuState(State):
     def _run_whole(self, batch: Batch) -> None:
         with self._gpu.turn:
             # Binding copies an input that the host needs, and then has to be done for each step.
-            is_lasting = _host_inputs(self._whole).issubset(batch.feeds)
+            is_lasting = self._whole.host_inputs.issubset(batch.feeds)
             if self._binding is None or not is_lasting:
                 self._binding = self._bind_step(self._whole)
             self._bind_batch(self._whole, self._binding, batch)
@@ -159,7 +158,8 @@ class GpuState(State):
     def _run_resolved(self, replay: Replay, batch: Batch) -> None:
         """A step that also lets each kernel plan for this shape, which it could not while being captured."""
         session, replays = self._resolved, self._replays
-        if replays is None or (hosted := _host_inputs(session).difference(self._resolver.sources)):
+        assert replays is not None
+        if hosted := session.host_inputs.difference(self._resolver.sources):
             self._give_up_graphs(f"a node reads {min(hosted)!r} on the host")
             return self._run_whole(batch)
         if self._resolver.keeps_buffers:
@@ -203,7 +203,7 @@ class GpuState(State):
     def _bind_held(self, session: Session, fetches: Sequence[str]) -> ort.IOBinding:
         """A binding of the state and the frozen weights, whose first outputs go to the host."""
         binding = session.io_binding()
-        if _host_inputs(session):
+        if session.host_inputs:
             self._gpu.wait()
         for port in session.get_inputs():
             if port.name in self.layout.state or port.name in self._frozen:
@@ -226,16 +226,9 @@ class GpuState(State):
         self, session: Session, binding: ort.IOBinding, arrays: Feeds, slots: Mapping[str, Slot], memory: Memory
     ) -> None:
         """Bind each array, or its copy on the device, as the session wants it."""
-        hosted = _host_inputs(session)
+        hosted = session.host_inputs
         for name, array in arrays.items():
             if name in hosted:
                 bind_array(binding, name, array)
             else:
                 binding.bind_input(name, *slots[name].at(self._device, memory.address))
-
-
-def _host_inputs(session: Any) -> set[str]:
-    if not hasattr(session, "host_inputs"):
-        places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
-        session.host_inputs = {port.name for port, place in places if place.name != "Cuda"}
-    return session.host_inputs
