@@ -66,9 +66,9 @@ def _all_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
             yield from _all_nodes(body.nodes)
 
 
-def allow_tf32(g: Builder, precision: str) -> None:
-    """Below full precision, float32 products may round their operands to TF32."""
-    for node in _all_nodes(g.nodes) if precision != "float32" else ():
+def allow_tf32(g: Builder) -> None:
+    """Let our operators round float32 operands to TF32."""
+    for node in _all_nodes(g.nodes):
         operator = OPERATORS.get((node.domain, node.op_type))
         if operator is not None and "tf32" in operator.attributes:
             node.attributes = {**node.attributes, "tf32": ir.AttrInt64("tf32", 1)}

@@ -230,7 +230,8 @@ def build_step(plan: Plan, options: Options) -> tuple[Graph, dict[str, np.ndarra
     read_shapes_early(g, list(outputs.values()))
     if options.recompute:
         recompute(g, forward_nodes, list(found.values()), list(outputs.values()))
-    precision.allow_tf32(g, options.precision)
+    if options.precision != "float32":
+        precision.allow_tf32(g)
     description = Description(
         batch, unused, objective.targets, list(found), messages, chain.batches_per_update, options.precision
     )

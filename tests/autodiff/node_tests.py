@@ -108,7 +108,9 @@ def node_tests(one_expanded_in=1):
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = [c for c in collect_testcases() if "_expanded" not in c.name or crc32(c.name.encode()) % one_expanded_in == 0]
+        cases = [
+            c for c in collect_testcases() if "_expanded" not in c.name or crc32(c.name.encode()) % one_expanded_in == 0
+        ]
         return [test for case in cases if (test := _prepare(case)) is not None]
 
 

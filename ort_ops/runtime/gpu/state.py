@@ -9,6 +9,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ort_ops.graph import dtypes
+from ort_ops.passes.precision import allow_tf32
 from ort_ops.runtime import backends
 from ort_ops.runtime.gpu.capture import Graph, NotCaptured
 from ort_ops.runtime.gpu.driver import Gpu, Memory
@@ -41,6 +42,8 @@ class GpuState(State):
         # Frozen weights are inputs too, so that all sessions share one copy.
         self._frozen: dict[str, tuple[Slot, Memory]] = {}
         self._model = StepModel(self._sharing_frozen(step), placement)
+        if options.get("use_tf32") in ("1", "True"):
+            allow_tf32(self._model.builder)
         self._resolver = Resolver(self._model)
         self.layout = Layout(arrays, self._model.in_place(arrays), self._model.loss_type)
         self._block = Memory(gpu, self.layout.size)
