@@ -26,6 +26,7 @@ from tests.support import open_session
 
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
 SEVERAL = "several nodes"
+ONE_EXPANDED_IN = 10  # for the test run; the coverage page is made from all
 NOT_DIFFERENTIABLE = onnx.defs.OpSchema.DifferentiationCategory.NonDifferentiable
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.autodiff.node_tests import node_tests, outcome
+from tests.autodiff.node_tests import ONE_EXPANDED_IN, node_tests, outcome
 
 SHARES = 8  # lets pytest-xdist spread the work without every worker listing the tests at start-up
 # Each is refused with a message that says why; docs/coverage.md lists them.
@@ -17,7 +17,7 @@ UNDECIDED = {f"test_sce_small_loss_float32_{reduction}_expanded" for reduction i
 
 @pytest.mark.parametrize("share", range(SHARES))
 def test_onnx_node_tests_pass_finite_differences(share):
-    tests = node_tests(one_expanded_in=10)  # the coverage page is made from all
+    tests = node_tests(ONE_EXPANDED_IN)
     assert len(tests) > 800
     outcomes = {test.name: outcome(test) for test in tests[share::SHARES]}
     expected = {

@@ -48,7 +48,8 @@ RECOGNISERS: list[Recogniser] = [
 
 
 def _offer(recogniser: Recogniser, view: View, node: Node) -> Sequence[Value] | None:
-    return recogniser(view, node) if node in view.live and is_plain(node) else None
+    # Looking through an Identity, a recogniser would take it for the node before.
+    return recogniser(view, node) if node in view.live and node.op_type != "Identity" and is_plain(node) else None
 
 
 def recognise(g: Builder, outputs: Sequence[Value]) -> None:

@@ -1,0 +1,44 @@
+"""Whatever the recognisers make of a sample node, or of one of ONNX's node tests, has the same results and gradients."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import ort_ops
+from ort_ops.graph import files
+from ort_ops.graph.export import live_nodes
+from ort_ops.graph.operator import DOMAINS
+from ort_ops.passes.normalise import normalise
+from ort_ops.passes.recognise import recognise
+from tests.autodiff.node_tests import ONE_EXPANDED_IN, node_tests
+from tests.autodiff.samples import SAMPLES
+from tests.support import assert_close, is_float, run
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*does not depend on")
+
+
+def was_recognised_rightly(label, model, feeds, wrt, backend):
+    program = normalise(files.load(model))
+    outputs = list(program.outputs.values())
+    recognise(program.builder, outputs)
+    if not any(node.domain in DOMAINS for node in live_nodes(program.builder.nodes, outputs)[0]):
+        return False
+    fused, (of, value) = (
+        ir.serde.serialize_model(program.export(program.outputs)),
+        next(iter(run(model, feeds).items())),
+    )
+    seeded = {**feeds, f"{of}_grad": np.random.default_rng(0).normal(size=value.shape).astype(value.dtype)}
+    found = run(ort_ops.grad(fused, of, wrt, output_grad=True), seeded, backend)
+    for name, expected in run(ort_ops.grad(model, of, wrt, output_grad=True), seeded).items():
+        if is_float(expected):
+            assert_close(found[name], expected, 2e-4 if value.itemsize > 2 else 2e-2, f"{label}: {name}")
+    return True
+
+
+def test_samples(device_backend):
+    assert sum(was_recognised_rightly(sample, *sample.build("dynamic"), device_backend) for sample in SAMPLES) > 20
+
+
+def test_node_tests(device_backend):
+    tests = node_tests(ONE_EXPANDED_IN)
+    assert sum(was_recognised_rightly(t.name, t.model, t.feeds, t.wrt, device_backend) for t in tests) > 100
