@@ -128,7 +128,9 @@ void evaluate(Cuda& call, const RowNormGradPass<T>& pass) {
       team = team_for(width, kMostHeld);
       // Widths such as 384 and 768 would leave a quarter of the arithmetic idle.
       kernel = width <= 12 << team.lanes_log2 ? row_norm_grad_kernel<T, 12> : row_norm_grad_kernel<T, kMostHeld>;
-      threads = kHeldThreads, blocks_per_processor = 1;
+      // Two blocks share a processor, so that one loads while the other waits at a barrier.
+      threads = greater(1 << team.lanes_log2, kHeldThreads / 2);
+      blocks_per_processor = kHeldThreads / threads;
     }
   }
   const int blocks = lesser(ceil_div(rows, threads >> team.lanes_log2), Cuda::processors() * blocks_per_processor);

@@ -89,7 +89,7 @@ __device__ __forceinline__ void add_up_teams(Team team, const float (&sums)[kHel
   Held<float, kHeld>(sums).store(team, rows + team.place() * width, width / 4);
   __syncthreads();
 #pragma unroll 1
-  for (int column = threadIdx.x; column < width; column += kHeldThreads) {
+  for (int column = threadIdx.x; column < width; column += blockDim.x) {
     float total = 0;
 #pragma unroll 4
     for (int place = 0; place < team.per_block(); ++place) total += rows[place * width + column];
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kHeldThreads) row_norm_grad_kernel(Team team, 
   const Held<float, kHeld> scale(team, pass.scale, 0, width / 4);
   float d_scale[kHeld] = {}, d_bias[kHeld] = {};
 #pragma unroll 1
-  for (int64_t row = team.index(); __any_sync(kAllLanes, row < norm.shape.rows); row += teams) {
+  for (int64_t row = team.index(); row - team.place() < norm.shape.rows; row += teams) {
     const int64_t start = row * width;
     const int quads = row < norm.shape.rows ? width / 4 : 0;
     const Held<T, kHeld> x(team, pass.x, start, quads), d_y(team, pass.d_y, start, quads),
@@ -113,11 +113,11 @@ __global__ void __launch_bounds__(kHeldThreads) row_norm_grad_kernel(Team team, 
     float values[kHeld], first[2] = {}, second[2] = {};
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) first[0] += x[i], first[1] += d_y[i] * scale[i];
-    if (norm.centred) team.add_up<true>(first);
+    if (norm.centred) team.add_up(first);
     deviate(team, x, norm.centre(first[0]), quads, values);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) second[0] += values[i] * values[i], second[1] += d_y[i] * scale[i] * values[i];
-    team.add_up<true>(second);
+    team.add_up(second);
     if (quads == 0) continue;
     const NormSlope<float> slope(norm, first[1], second[0], second[1]);
 #pragma unroll

@@ -21,20 +21,19 @@ struct Team {
   __device__ int per_block() const { return blockDim.x >> lanes_log2; }
   __device__ int64_t index() const { return int64_t{blockIdx.x} * per_block() + place(); }
 
-  // Combines each of the values over the team, in all of its threads. The whole block must call it; with kOwnBarrier,
-  // only whole warps and teams must, and a block may hold at most 15 teams of several warps.
-  template <bool kOwnBarrier = false, class A, int kCount, class Combine>
+  // Combines each of the values over the team, in all of its threads. The whole block must call it.
+  template <class A, int kCount, class Combine>
   __device__ __forceinline__ void combine(A (&values)[kCount], Combine both) const {
     exchange(values, lanes_log2, both);
     if (lanes_log2 <= kWarpSizeLog2) return;
     __shared__ A of_warps[kCount][kWarpSize];
     const int warp = threadIdx.x / kWarpSize, warps_log2 = lanes_log2 - kWarpSizeLog2;
-    wait<kOwnBarrier>();
+    __syncthreads();
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
       if (threadIdx.x % kWarpSize == 0) of_warps[k][warp] = values[k];
     }
-    wait<kOwnBarrier>();
+    __syncthreads();
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
       values[k] = of_warps[k][(place() << warps_log2) + (threadIdx.x & ((1 << warps_log2) - 1))];
@@ -42,9 +41,9 @@ struct Team {
     exchange(values, warps_log2, both);
   }
 
-  template <bool kOwnBarrier = false, class A, int kCount>
+  template <class A, int kCount>
   __device__ __forceinline__ void add_up(A (&values)[kCount]) const {
-    combine<kOwnBarrier>(values, [](A a, A b) { return a + b; });
+    combine(values, [](A a, A b) { return a + b; });
   }
 
  private:
@@ -54,15 +53,6 @@ struct Team {
     for (int step = 0; step < kWarpSizeLog2 && step < steps; ++step) {
 #pragma unroll
       for (int k = 0; k < kCount; ++k) values[k] = both(values[k], __shfl_xor_sync(kAllLanes, values[k], 1 << step));
-    }
-  }
-
-  template <bool kOwnBarrier>
-  __device__ __forceinline__ void wait() const {
-    if constexpr (kOwnBarrier) {
-      asm volatile("bar.sync %0, %1;" : : "r"(place() + 1), "r"(lanes()) : "memory");
-    } else {
-      __syncthreads();
     }
   }
 };
