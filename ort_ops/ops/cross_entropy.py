@@ -143,6 +143,7 @@ CROSS_ENTROPY = register(
         shapes=lambda x, *_, **__: [(), (), _log_sum_shape(x)],
         reference=_reference,
         decompose=_decompose,
+        sized_by=(),
         half="follows",
     )
 )
@@ -164,5 +165,6 @@ CROSS_ENTROPY_GRAD = register(
         shapes=lambda x, *_, **__: [x.shape],
         reference=_reference_grad,
         decompose=_decompose_grad,
+        sized_by=(),
     )
 )

@@ -68,6 +68,7 @@ SEEDED_DROPOUT = register(
         shapes=lambda x, step, ratio, keys: [x.shape],
         reference=_reference,
         decompose=_decompose,
+        sized_by=(),
         half="follows",
     )
 )
