@@ -4,14 +4,17 @@ Inputs are -1, 0 and 1, so every sum is exact, and results must equal NumPy's.
 """
 
 import itertools
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.test_kernels import FENCE, FLOATS, Buffer, bind, wide
+from tests.test_kernels import FENCE, FLOATS, Buffer, bind, node_session, wide
 
-pytestmark = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 # Rows, columns and depth.
 SIZES = [
     (1, 1, 1),
@@ -24,6 +27,18 @@ SIZES = [
     (0, 3, 2),
     (2, 0, 3),
 ]
+
+
+@pytest.fixture(params=FLOATS, ids=str)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _close_sessions():
+    """On CUDA each holds tens of megabytes."""
+    yield
+    node_session.cache_clear()
 
 
 def wide_type(dtype):
@@ -168,3 +183,16 @@ def test_many_weights_are_copied_by_one_node(device_backend, dtype, axis):
         inputs = [x for three in parts for x in (like, *three)]
         check(device_backend, "JoinThree", inputs, joined, shift=shift, axis=axis)
         check(device_backend, "SplitThree", joined, narrowed, shift=shift, axis=axis)
+
+
+@pytest.mark.parametrize("device_backend", ["cpu"], indirect=True)
+@pytest.mark.parametrize("choice", ["baseline", "avx2"])
+def test_lesser_instruction_sets(device_backend, choice):
+    """Each has tiles of its own size, and is chosen at load time."""
+    if choice == "avx2" and "avx512f" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("the other tests use AVX2 already")
+    selection = "test_linear and cpu and not float16 and not indexed"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", selection]
+    environment = {**os.environ, "ORT_OPS_CPU_ISA": choice}
+    result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:]

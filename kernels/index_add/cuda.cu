@@ -142,8 +142,8 @@ template <class T>
 void add_by_row(Cuda& call, const Scatter& scatter, const T* updates, T* out) {
   const auto [indices, count, rows, width] = scatter;
   using namespace cuda;
-  if (count <= kFewUpdates && greater(rows, width) < INT32_MAX) {
-    return add_few_updates(call, scatter, updates, true, out);
+  if (count <= few::kMostUpdates && greater(rows, width) < INT32_MAX) {
+    return few::add_updates(call, scatter, updates, true, out);
   }
   const Item* sorted = sort_by_row(call, indices, count, rows);
   int64_t* offsets = call.scratch<int64_t>(rows + 1);
@@ -158,10 +158,10 @@ template <class A>
 void add_to_rows(Cuda& call, const Scatter& scatter, const A* updates, A* out) {
   using namespace cuda;
   if (greater(scatter.rows, scatter.width) >= INT32_MAX) fail("On CUDA, Indices needs a smaller table.");
-  for (int64_t first = 0; first < scatter.count; first += kFewUpdates) {
-    const Scatter some{scatter.indices + first, lesser(kFewUpdates, scatter.count - first), scatter.rows,
+  for (int64_t first = 0; first < scatter.count; first += few::kMostUpdates) {
+    const Scatter some{scatter.indices + first, lesser(few::kMostUpdates, scatter.count - first), scatter.rows,
                        scatter.width};
-    add_few_updates(call, some, updates + first * scatter.width, false, out);
+    few::add_updates(call, some, updates + first * scatter.width, false, out);
   }
 }
 

@@ -17,13 +17,14 @@ constexpr int64_t kUnit = 8;  // elements that make whole packs in every type
 
 template <class T, class Out>
 void multiply_as_it_is(Cuda& call, const Multiplication<T, Out>& job) {
-  const ProductForm form{job.rows,   job.columns,     job.depth,         job.left.stride,     job.right.stride,
-                         job.stride, kElementType<T>, kElementType<Out>, job.left.transposed, job.right.transposed,
-                         job.tf32};
-  const void *left = job.left.data, *right = job.right.data;
-  if (job.depth > 0 && try_to_multiply(call, form, {left, right, job.out, job.addend, job.bias})) return;
-  fill(call, job.out, job.rows, job.columns, job.stride, {job.addend, job.stride, false}, job.bias);
-  if (job.depth == 0 || try_to_multiply(call, form, {left, right, job.out, job.out, nullptr})) return;
+  const lt::ProductForm form{job.rows,   job.columns,     job.depth,         job.left.stride,     job.right.stride,
+                             job.stride, kElementType<T>, kElementType<Out>, job.left.transposed, job.right.transposed,
+                             job.tf32};
+  lt::ProductData data{job.left.data, job.right.data, job.out, job.addend, job.bias};
+  if (job.depth > 0 && lt::try_to_multiply(call, form, data)) return;
+  fill(call, job.out, job.rows, job.columns, job.stride, Matrix<Out>{job.addend, job.stride, false}, job.bias);
+  data.addend = job.out, data.bias = nullptr;
+  if (job.depth == 0 || lt::try_to_multiply(call, form, data)) return;
   fail("cuBLASLt cannot multiply %s on this GPU. Use another type.", describe(kElementType<T>).c_str());
 }
 

@@ -93,16 +93,17 @@ void multiply_part(Range rows, Range columns, int64_t depth, const Factor<A>& le
 
 // The rows and columns of each task. ONNX Runtime does not tell how many threads it has, so the tasks are cut to share
 // out evenly among all processors, and thus among half as many too. Larger tasks move less memory.
-ProductSize task_size(ProductSize size, int column_unit) {
-  // In the time of one multiply-add: to fetch an element of each factor, and to start a task.
-  constexpr double kLeftCost = 8, kRightCost = 24, kTaskCost = 1 << 17;
+ProductSize task_size(ProductSize size, int column_unit, bool packs_left) {
+  // In the time of one multiply-add: to fetch an element, to fetch and pack it, and to start a task.
+  constexpr double kFetchCost = 8, kPackCost = 24, kTaskCost = 1 << 17;
+  const double left_cost = packs_left ? kPackCost : kFetchCost;
   static const int processors = std::clamp<int>(std::thread::hardware_concurrency(), 1, 64);
   ProductSize best = size;
   double least_cost = INFINITY;
   for (int bands = 1; bands <= processors; ++bands) {
     const int64_t rows = ceil_div(size.rows, 2 * bands) * 2;
     const int64_t columns = ceil_div(size.columns, processors / bands * column_unit) * column_unit;
-    const double cost = double(rows) * (columns + kLeftCost * ceil_div(columns, kBlockColumns)) + kRightCost * columns;
+    const double cost = double(rows) * (columns + left_cost * ceil_div(columns, kBlockColumns)) + kPackCost * columns;
     if (cost < least_cost) best = {rows, columns, size.depth}, least_cost = cost;
   }
   const auto is_small = [&] { return double(best.rows) * best.columns * size.depth < kTaskCost; };
@@ -121,7 +122,7 @@ void gemm(ProductSize size, Factor<A> left, Factor<A> right, Product<A> out) {
 template <class A>
 void gemm(Cpu& call, ProductSize size, Factor<A> left, Factor<A> right, Product<A> out) {
   if (size.rows == 0 || size.columns == 0) return;
-  const ProductSize task = task_size(size, tile_kernel<A>().width / 2);
+  const ProductSize task = task_size(size, tile_kernel<A>().width / 2, left.transposed);
   const int64_t bands = ceil_div(size.rows, task.rows), strips = ceil_div(size.columns, task.columns);
   call.parallel_for(bands * strips, Cpu::kTaskSize, [&](int64_t first, int64_t last) {
     for (int64_t index = first; index < last; ++index) {
