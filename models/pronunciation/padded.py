@@ -16,12 +16,12 @@ _IGNORED = -100
 
 
 class Twin:
-    def __init__(self, sizes: Sizes, weights: Weights, device: str = "cpu") -> None:
-        self.sizes, self.device = sizes, device
-        self.w = {name: torch.tensor(array, device=device, requires_grad=True) for name, array in weights.items()}
+    def __init__(self, sizes: Sizes, weights: Weights) -> None:
+        self.sizes = sizes
+        self.w = {name: torch.tensor(array, requires_grad=True) for name, array in weights.items()}
 
     def padded(self, data: Ragged, pad_value: int = 0) -> list[Tensor]:
-        return [torch.tensor(array, device=self.device) for array in data.to_padded(pad_value)]
+        return [torch.tensor(array) for array in data.to_padded(pad_value)]
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         return functional.linear(x, self.w[f"{name}.weight"].T, self.w[f"{name}.bias"])
@@ -38,7 +38,7 @@ class Twin:
         return functional.embedding(index, self.w[f"embed.{name}"])
 
     def encode(self, letters: Tensor, mask: Tensor) -> Tensor:
-        before = torch.arange(letters.shape[1], device=self.device)
+        before = torch.arange(letters.shape[1])
         after = (mask.sum(1, keepdim=True) - 1 - before).clamp(0, LONGEST - 1)
         x = self.embed("letter", letters) + self.embed("from_start", before.clamp(max=LONGEST - 1))
         x = x + self.embed("to_end", after)
@@ -51,7 +51,7 @@ class Twin:
             return x.unflatten(-1, (self.sizes.heads, -1)).transpose(1, 2)
 
         keys, values = map(by_head, memory.chunk(2, -1))
-        step = torch.arange(said.shape[1], device=self.device).clamp(max=LONGEST - 1)
+        step = torch.arange(said.shape[1]).clamp(max=LONGEST - 1)
         x = self.embed("phoneme", said) + self.embed("step", step)
         for layer in range(self.sizes.decoder_layers):
             x = x + self.convolution(f"decoder{layer}", self.norm(f"decoder{layer}", x), BEHIND)
@@ -85,9 +85,9 @@ class Twin:
             memory = self.encode(letters, mask)
 
         def step(beams: np.ndarray, said: np.ndarray) -> np.ndarray:
-            word = torch.tensor(np.repeat(np.arange(len(beams)), beams), device=self.device)
+            word = torch.tensor(np.repeat(np.arange(len(beams)), beams))
             with torch.no_grad():
-                scores = self.decode(memory[word], mask[word], torch.tensor(said, device=self.device))
+                scores = self.decode(memory[word], mask[word], torch.tensor(said))
             return scores[:, -1].log_softmax(-1).cpu().numpy()
 
         return step
