@@ -138,7 +138,8 @@ def test_every_subset_of_gradients_matches_finite_differences(case, backend):
             if is_float(array)
         }
         choices = subsets(list(numeric)) if len(numeric) <= 4 else [*zip(numeric), tuple(numeric)]
-        for wrt in choices[-1:] if case.costly else choices:
+        # Second derivatives come from a decomposition, in which no kernel chooses what to compute.
+        for wrt in choices[-1:] if case.costly or case.op.endswith(("Grad", "Update")) else choices:
             gradient = ort_ops.grad(model, of=of, wrt=wrt, output_grad=True)
             found = run(gradient, {**feeds, f"{of}_grad": seed}, backend)
             for name in wrt:

@@ -152,3 +152,15 @@ own = ort.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), op
 print(ort_ops.session(huber(), "python").run(None, GOOD)[0], own.run(None, {"x": GOOD["x"]})[0])
 """
     assert in_a_new_process(code) == "[ 1. 10.] [0. 4.]\n"
+
+
+def test_a_failing_operator_with_a_bound_output_is_an_error(backend):
+    g = ort_ops.Builder()
+    x, y = g.input("x", "float64", ["n", 1]), g.input("y", "float64", ["m", 1])
+    session, out = ort_ops.session(g.model(out=ort_ops.ops.smooth_l1_loss(x, y)), backend), np.zeros((2, 1))
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", np.zeros((2, 1)))
+    binding.bind_cpu_input("y", np.zeros((3, 1)))
+    binding.bind_output("out", "cpu", 0, np.float64, out.shape, out.ctypes.data)
+    with pytest.raises(Exception, match=r"Y has shape \[3, 1\]" if backend != "standard" else "shape"):
+        session.run_with_iobinding(binding)

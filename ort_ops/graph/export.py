@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_ops.errors import ModelError
-from ort_ops.graph import schemas, type_protos
+from ort_ops.graph import overloads, schemas, type_protos
 from ort_ops.graph.dims import Symbol
 from ort_ops.graph.operator import Operator
 from ort_ops.graph.registry import OPERATORS
@@ -194,7 +194,7 @@ def to_model(builder: Builder, outputs: Mapping[str, Value], with_functions: boo
         graph,
         ir_version=max(OLDEST_IR_VERSION, needs),
         producer_name="ort-ops",
-        functions=list(writer.functions.values()),
+        functions=[*writer.functions.values(), *overloads.tripwires(writer.functions.values())],
         metadata_props=dict(builder.metadata),
     )
 

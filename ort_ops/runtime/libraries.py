@@ -16,8 +16,12 @@ _REBUILD = {
 }
 
 
+def runtime_version() -> tuple[int, ...]:
+    return tuple(map(int, ort.__version__.split(".")[:2]))
+
+
 def check_runtime() -> None:
-    if tuple(map(int, ort.__version__.split(".")[:2])) < tuple(map(int, OLDEST_RUNTIME.split("."))):
+    if runtime_version() < tuple(map(int, OLDEST_RUNTIME.split("."))):
         raise BackendError(
             f"ort-ops needs ONNX Runtime {OLDEST_RUNTIME} or newer, but this is {ort.__version__}. Upgrade it."
         )

@@ -92,7 +92,9 @@ def _as_python_node(node: Node) -> Sequence[Value]:
     )
     for result, port, output in zip(call.outputs, operator.outputs, node.outputs, strict=True):
         result.dtype, result.shape = _wire_type(port), output.shape
-    return operator.typed(call.outputs, node.input(0))
+    # A failed operator's empty result would abort the process, were it written straight to a bound output.
+    copies = [node.builder.Reshape(result, idioms.shape_of(result), allowzero=1) for result in call.outputs]
+    return operator.typed(copies, node.input(0))
 
 
 def lower(model: ir.Model) -> ir.Model:

@@ -3,8 +3,11 @@
 from typing import Any
 
 from ort_ops.graph import files
+from ort_ops.graph.overloads import FIRST_RUNTIME_WITH_OVERLOADS
 from ort_ops.passes.head import with_head
+from ort_ops.passes.lower import lower
 from ort_ops.passes.normalise import normalise
+from ort_ops.runtime.libraries import runtime_version
 from ort_ops.training import arguments, labels, writing
 from ort_ops.training.options import Options
 from ort_ops.training.plan import make_plan
@@ -24,7 +27,9 @@ def training_model(model: files.ModelSource, *, path: files.Destination | None =
         writing.check_destination(path, plan.sources)
     plan.warn()
     step, state = build_step(plan, chosen)
-    return files.deliver(step.link(plan.model, state), path)
+    linked = step.link(plan.model, state)
+    # The file must run on the runtime that is installed, without the plugin too.
+    return files.deliver(lower(linked) if runtime_version() < FIRST_RUNTIME_WITH_OVERLOADS else linked, path)
 
 
 def add_head(

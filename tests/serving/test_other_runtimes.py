@@ -67,6 +67,9 @@ def test_cpp_serves(program, library, tmp_path):
 def test_cpp_trains(program, library, tmp_path):
     ort_ops.training_model(model(), loss=None, optimizer="sgd", lr=0.01, path=tmp_path / "step.onnx")
     done, printed = call(program, tmp_path, library, "train", "step.onnx", "20")
+    if library == "-" and "ThisRuntimeIgnoresFunctionOverloads" in done.stderr:
+        onnx.save(ort_ops.lower(tmp_path / "step.onnx"), tmp_path / "step.onnx")
+        done, printed = call(program, tmp_path, library, "train", "step.onnx", "20")
     losses, gate = descend(GIVEN, 20, 0.01)
     assert done.returncode == 0, done.stderr
     assert printed == [
@@ -123,19 +126,46 @@ print(json.dumps(results))
 """
 
 
-def train_on(folder):
+def printed_on(folder, script=TRAIN):
     environment = {**os.environ, "PYTHONPATH": str(folder)}
-    return json.loads(subprocess.check_output([sys.executable, "-c", TRAIN], cwd=ROOT, env=environment))
+    return json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environment))
 
 
 def test_the_oldest_runtime_that_we_claim():
-    results = train_on(installation("ORT_OPS_OLDEST_RUNTIME", "a folder with the Python package onnxruntime 1.23"))
+    results = printed_on(installation("ORT_OPS_OLDEST_RUNTIME", "a folder with the Python package onnxruntime 1.23"))
     assert results.pop("version").startswith("1.23.")
     for losses in results.values():
         np.testing.assert_allclose(losses, descend(GIVEN, 5, 0.01)[0], rtol=1e-5)
 
 
+WITHOUT_PLUGIN = """
+import json, numpy as np, ort_ops
+from tests.training.helpers import classification, network, plain_session
+g = ort_ops.Builder()
+x = g.input("x", "float32", [1, 1])
+model = g.model(**{f"sigma{sigma}": ort_ops.ops.smooth_l1_loss(x, x * 0, sigma=sigma) for sigma in (1, 2)})
+feeds = {"x": np.full((1, 1), 0.5, np.float32)}
+results = {"plugin": [y.item() for y in ort_ops.session(model, "cpu").run(None, feeds)]}
+try:
+    plain_session(model)
+except Exception as error:
+    results["plain"] = str(error)
+step = ort_ops.training_model(network(), loss="cross_entropy")
+results["step"] = plain_session(step).run(["loss"], classification())[0].item()
+results["trainer"] = float(ort_ops.Trainer(network(), "cpu", loss="cross_entropy").step(classification()))
+print(json.dumps(results))
+"""
+
+
+def test_a_runtime_that_ignores_overloads_never_mixes_variants_up():
+    folder = installation("ORT_OPS_OLDEST_RUNTIME", "a folder with the Python package onnxruntime 1.23")
+    results = printed_on(folder, WITHOUT_PLUGIN)
+    assert results["plugin"] == [0.125, 0.375]
+    assert "OrUse_ort_ops_lower" in results["plain"]
+    assert results["step"] == pytest.approx(results["trainer"], 1e-5)
+
+
 def test_too_old_a_runtime_gets_a_message():
-    results = train_on(installation("ORT_OPS_TOO_OLD_RUNTIME", "a folder with the Python package onnxruntime 1.22"))
+    results = printed_on(installation("ORT_OPS_TOO_OLD_RUNTIME", "a folder with the Python package onnxruntime 1.22"))
     message = f"ort-ops needs ONNX Runtime 1.23 or newer, but this is {results.pop('version')}. Upgrade it."
     assert set(results.values()) == {message}
