@@ -57,6 +57,18 @@ def model_of(problem: Problem, inputs: dict[str, torch.Tensor], outputs: dict[st
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
+def bind(
+    session: ort.InferenceSession, inputs: dict[str, torch.Tensor], outputs: dict[str, torch.Tensor]
+) -> ort.IOBinding:
+    binding = session.io_binding()
+    for bind_one, tensors in [(binding.bind_input, inputs), (binding.bind_output, outputs)]:
+        for name, tensor in tensors.items():
+            bind_one(name, tensor.device.type, 0, ONNX_TYPES[tensor.dtype], list(tensor.shape), tensor.data_ptr())
+            if tensor.is_cuda:
+                torch.cuda.synchronize()  # ONNX Runtime has a stream of its own
+    return binding
+
+
 class BoundNode:
     """Calling it fills `outputs`: by our "kernel", or by standard operators, "lowered" or "plain"."""
 
@@ -80,12 +92,7 @@ class BoundNode:
         self._session = ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=False)
         if len(self._session.get_providers()) != len(providers):
             raise RuntimeError("ONNX Runtime could not start its CUDA provider.")
-        self._binding = self._session.io_binding()
-        for bind, tensors in [(self._binding.bind_input, named_inputs), (self._binding.bind_output, named_outputs)]:
-            for name, tensor in tensors.items():
-                bind(name, device, 0, ONNX_TYPES[tensor.dtype], list(tensor.shape), tensor.data_ptr())
-        if device == "cuda":
-            torch.cuda.synchronize()  # ONNX Runtime has a stream of its own
+        self._binding = bind(self._session, named_inputs, named_outputs)
 
     def __call__(self) -> None:
         self._session.run_with_iobinding(self._binding)

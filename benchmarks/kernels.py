@@ -39,7 +39,8 @@ def check_agreement(actual: list[torch.Tensor], expected: list[torch.Tensor]) ->
     for ours, theirs in zip(actual, expected, strict=True):
         in_range = theirs.to(ours.dtype).isfinite()  # the sum of a giant row overflows float16
         error = torch.where(in_range, ours - theirs, 0).abs().max()
-        if not error <= 2e-3 * theirs.abs().max():
+        limits = torch.finfo(ours.dtype)  # the softmax of a giant sequence underflows float16
+        if not error <= 2e-3 * theirs.abs().max() + limits.tiny * limits.eps:
             raise AssertionError(f"Our result differs from PyTorch's by {error}.")
 
 
@@ -49,8 +50,9 @@ def time_peer(peer: str, problem: Problem, outputs: list[torch.Tensor], options:
             BoundNode(problem, outputs, options.threads, "plain" if problem.op in PLAIN else "lowered")
         ]
     elif peer == "compile":
-        torch.compiler.reset()
-        compiled = torch.compile(problem.formula, dynamic=False, fullgraph=True)
+        if not options.dynamic:
+            torch.compiler.reset()
+        compiled = torch.compile(problem.formula, dynamic=options.dynamic, fullgraph=True)
         actions = [lambda: compiled(*problem.arguments)]
     else:
         actions = [lambda: problem.formula(*problem.arguments), *filter(None, [problem.other_eager])]
@@ -119,28 +121,36 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, -1)
 
 
-def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def parse_options(description: str | None, peers: dict[str, list[str]]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=PEERS, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for us and the peers alike")
     parser.add_argument("--match", default="", help="only cases whose name matches this regular expression")
     parser.add_argument("--types", nargs="+", choices=["float32", "float16"], default=["float32", "float16"])
-    parser.add_argument("--peers", nargs="*", choices=PEERS["cuda"], help="default: all, but no compile on the CPU")
+    parser.add_argument("--peers", nargs="*", choices=peers["cuda"], help="default: all, but no compile on the CPU")
+    parser.add_argument("--dynamic", action="store_true", help="compile for dynamic shapes, which takes less long")
     parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
     if options.peers is None:
-        options.peers = PEERS[options.device]
+        options.peers = peers[options.device]
     return options
 
 
-def main() -> None:
-    options = parse_options()
+def start(options: argparse.Namespace) -> float:
+    """Prints the conditions, and returns the copy rate."""
     torch.manual_seed(0)
+    torch._dynamo.config.recompile_limit = 256  # formulas share code
     torch.set_num_threads(options.threads)
     keep_freed_memory()
     rate = copy_rate(options.device, options.repeats)
     print(f"{hardware(options)}; ONNX Runtime {ort.__version__}, PyTorch {torch.__version__}.")
     print(f"Copy rate {rate / 1000:.0f} GB/s. Times in microseconds.\n")
+    return rate
+
+
+def main() -> None:
+    options = parse_options(__doc__, PEERS)
+    rate = start(options)
     scratch_column = ["scratch"] if options.device == "cuda" else []
     columns = ["ours", "of copy rate", *options.peers, *scratch_column]
     print_row("case", "type", *columns, "missed")

@@ -1,10 +1,10 @@
-"""The ragged operators in the kernel benchmark, on four spreads of lengths.
+"""The ragged operators for the benchmark, on four spreads of lengths.
 
-PyTorch gets each row's sequence number for free. For the one giant sequence it gets its dense operators, since its
-ragged ones take a hundred times as long there.
+PyTorch gets each row's sequence number for free. For the one giant sequence it gets its dense operators, which are its
+best there.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
@@ -167,14 +167,3 @@ OPERATIONS: dict[str, Callable[[Source, Batch, int], Problem]] = {
     "repeat": partial(repeat, backward=False),
     "repeat dX": partial(repeat, backward=True),
 }
-
-
-def _problem(operation: str, spread: str, width: int, source: Source) -> Problem:
-    return OPERATIONS[operation](source, batch_of(spread, width, source.device), width)
-
-
-def cases() -> Iterator[tuple[str, Callable[[Source], Problem]]]:
-    for width in WIDTHS:
-        for spread in SPREADS:
-            for operation in OPERATIONS:
-                yield f"{operation}, {spread}, width {width}", partial(_problem, operation, spread, width)

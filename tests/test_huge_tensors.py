@@ -23,10 +23,10 @@ LENGTHS = np.array([5, ROWS - 75, 0, 70])
 OWNERS = np.repeat(np.arange(4), LENGTHS)
 
 
-def run(op, inputs, *shapes, host=None):
+def run(op, inputs, *shapes, host=None, **attributes):
     outputs = [torch.full(shape, torch.nan, dtype=torch.float16, device="cuda") for shape in shapes]
     names = tuple(f"out{index}" for index in range(len(shapes)))
-    BoundNode(Problem(op, inputs, None, [], names, host_input=host), outputs, 1, "kernel")()
+    BoundNode(Problem(op, inputs, None, [], names, attributes, host_input=host), outputs, 1, "kernel")()
     assert max(tensor.numel() for tensor in (*inputs, *outputs)) > 2**31
     return outputs
 
@@ -92,3 +92,67 @@ def test_sums_of_rows(op):
     for index in (0, 1, 3):
         assert_close(sums[index], column_sums(x[bounds[index] : bounds[index + 1]]))
     assert not sums[2].any()
+
+
+def ragged(scale):
+    """Wide rows, or more than 2^31 rows of one element. Sequence 1 is a giant, and 3 lies beyond 2^31 elements."""
+    x, bounds = SOURCE.normal(ROWS * scale, WIDTH // scale), np.append(0, LENGTHS.cumsum()) * scale
+    return x, SOURCE.integers(bounds), [slice(*bounds[index : index + 2]) for index in range(4)]
+
+
+def long_sums(x, weights=None):
+    if x.shape[1] > 1:
+        return column_sums(x, weights)
+    return column_sums(x.view(-1, WIDTH), None if weights is None else weights.view(-1, WIDTH)).sum(0, keepdim=True)
+
+
+@pytest.mark.parametrize("scale", [1, WIDTH])
+def test_sequence_pool(scale):
+    x, offsets, rows = ragged(scale)
+    x.add_(1)
+    shape, d_out = (4, x.shape[1]), SOURCE.normal(4, x.shape[1]).abs() + 4000
+    x[rows[1].stop - 9], x[-9] = 20, 30
+    formulas = {
+        "mean": lambda part: long_sums(part) / len(part),
+        "max": lambda part: part.amax(0),
+        "last": lambda part: part[-1],
+    }
+    for mode, formula in formulas.items():
+        (out,) = run("SequencePool", [x, offsets], shape, mode=mode)
+        for index in (0, 1, 3):
+            assert_close(out[index], formula(x[rows[index]]))
+    for op, inputs, options, back in [
+        ("SequenceMaxGrad", [d_out, x, offsets], {}, 9),
+        ("SequencePoolGrad", [d_out, offsets], {"host": np.array(len(x)), "mode": "last"}, 1),
+    ]:
+        (d_x,) = run(op, inputs, x.shape, **options)
+        for index in (1, 3):
+            assert (d_x[rows[index].stop - back] == d_out[index]).all()
+            assert (long_sums(d_x[rows[index]]) == d_out[index]).all()
+        del d_x
+
+
+@pytest.mark.parametrize("scale", [1, WIDTH])
+def test_sequence_softmax(scale):
+    x, offsets, rows = ragged(scale)
+    x[rows[1].stop - 9] = 21 if scale > 1 else 14  # a share that float16 can hold
+    (out,) = run("SequenceSoftmax", [x, offsets], x.shape)
+    (d_x,) = run("SequenceSoftmaxGrad", [x, out, offsets], x.shape)
+    for part in (rows[1], rows[3]):
+        end = slice(part.stop - 20, part.stop)
+        powers = sum(chunk.double().exp().sum(0) for chunk in x[part].split(2**15 * scale))
+        torch.testing.assert_close(out[end].double(), x[end].double().exp() / powers, rtol=2e-3, atol=1e-7)
+        expected = out[end].double() * (x[end] - long_sums(x[part], out[part]))
+        torch.testing.assert_close(d_x[end].double(), expected, rtol=2e-3, atol=1e-7)
+
+
+@pytest.mark.parametrize("repeats", [1, [2, 1, 5, 3]], ids=str)
+def test_sequence_repeat(repeats):
+    x, offsets, rows = ragged(WIDTH)
+    counts, others = np.broadcast_to(repeats, 4), [offsets, SOURCE.integers(np.array(repeats))]
+    sizes = (counts * LENGTHS * WIDTH).tolist()
+    (out,) = run("SequenceRepeat", [x, *others], (sum(sizes), 1))
+    (d_x,) = run("SequenceRepeatGrad", [out, *others], x.shape, host=np.array(len(x)))
+    for index in (0, 1, 3):
+        assert all(torch.equal(copy, x[rows[index]]) for copy in out.split(sizes)[index].chunk(int(counts[index])))
+        assert torch.equal(d_x[rows[index]][-(2**20) :], x[rows[index]][-(2**20) :] * int(counts[index]))

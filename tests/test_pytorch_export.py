@@ -24,6 +24,9 @@ FUNCTIONS = {
     "ModifiedHuberLoss": ours.modified_huber_loss,
     "ElementwiseMul": ours.elementwise_mul,
     "SequenceExpand": ours.sequence_expand,
+    "SequencePool": ours.sequence_pool,
+    "SequenceSoftmax": ours.sequence_softmax,
+    "SequenceRepeat": lambda *inputs: ours.sequence_repeat(*inputs)[0],
 }
 CASES = [case for case in all_cases() if case.op in FUNCTIONS]
 
@@ -115,6 +118,24 @@ def test_export_writes_our_nodes(op, second, function, exporter, tmp_path):
     assert our_nodes(onnx.load(path)) == [op]
     assert not {"Where", "Loop", "Abs"} & {node.op_type for node in onnx.load(path).graph.node}
     assert_like_pytorch(fuse(path), function, second, rows=6)
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_export_writes_the_ragged_nodes(exporter, tmp_path):
+    def function(a, b):
+        rows, offsets = ours.sequence_repeat(ours.sequence_expand(a, bounds(b)).sin().cumsum(0), bounds(b), 2)
+        return ours.sequence_pool(ours.sequence_softmax(rows, offsets), offsets, mode="max", pad_value=3)
+
+    path = export(function, "counts", exporter, tmp_path / "model.onnx")
+    assert our_nodes(onnx.load(path)) == ["SequenceExpand", "SequenceRepeat", "SequenceSoftmax", "SequencePool"]
+    assert not {"Where", "Loop", "ScatterElements"} & {node.op_type for node in onnx.load(path).graph.node}
+    assert_like_pytorch(fuse(path), function, "counts", rows=6)
+
+
+def test_eager_maximum_sends_its_gradient_to_the_first_of_equals():
+    x = torch.tensor([1.0, 3, 3, 2, torch.nan, torch.nan], requires_grad=True)
+    ours.sequence_pool(x, torch.tensor([0, 3, 3, 6]), mode="max").sum().backward()
+    assert x.grad.tolist() == [0, 1, 0, 0, 1, 0]
 
 
 def spelled(a, b, beta=0.25, half=0.5, power=2):

@@ -112,6 +112,10 @@ def test_a_million_terms_are_accurate(device, width):
         np.testing.assert_allclose(run(device, op, inputs, [shape])[0], expected, rtol=1e-5, err_msg=op)
 
 
+def test_many_copies(device):
+    check_repeat(device, FLOATS[0], np.array([0, 3, 3, 10]), 5, np.array(70))
+
+
 def test_half_sums_are_divided_before_they_are_rounded(device):
     x = np.full((1000, 1), ml_dtypes.finfo(np.float16).max)
     assert run(device, "SequencePool", [x, np.array([0, 1000])], [(1, 1)], mode="mean")[0] == x[0]

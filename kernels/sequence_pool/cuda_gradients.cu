@@ -7,6 +7,18 @@ namespace ort_ops {
 namespace cuda::ragged {
 namespace {
 
+// Starts fetching the rows that `hand_to_pieces` will need.
+template <class Tile>
+__device__ __forceinline__ void prefetch_pooled(const Tile& tile, const void* pooled) {
+  if (!tile.has_column() || tile.plan.tune & 1) return;
+  const int64_t bytes = tile.plan.type == ElementType::kFloat16 || tile.plan.type == ElementType::kBFloat16 ? 2 : sizeof(typename Tile::A);
+  const int64_t step = tile.plan.runs * tile.plan.segments.width * bytes;
+  const char* address = static_cast<const char*>(pooled) + tile.place_in(tile.facts.top.sequence + tile.run) * bytes;
+  const uint32_t count = tile.endings() + tile.facts.bottom.is_crossed();
+#pragma unroll 1
+  for (uint32_t i = tile.run; i < count; i += tile.plan.runs, address += step) prefetch(address);
+}
+
 // Needs a barrier before and after.
 template <class Tile>
 __device__ __forceinline__ void hand_to_pieces(const Tile& tile, SequencePooling pooling, const void* pooled) {
@@ -57,6 +69,7 @@ __global__ void __maxnreg__(40)
   const Tile<A, kRows> tile(plan, blockIdx.x, 1);
   if (tile.facts.columns <= 0) return;
   if (__syncthreads_and(tile.mark())) {
+    if (tile.endings() > kBatch * plan.runs) prefetch_pooled(tile, pooled);
     hand_to_pieces(tile, pooling, pooled);
     const auto run = tile.my_run();
     __syncthreads();
@@ -91,6 +104,7 @@ struct MaxGradient {
 
   // Returns a bit for each row that beats all before it in its piece.
   __device__ uint64_t summarise(const Tile& tile, const Run<A, kRows>& run, Pieces<Summary>& pieces) const {
+    prefetch_pooled(tile, d_out);
     uint32_t later_records = 0;
     A best = run[0];
     run.down([&](int row, A value, A&, bool first, bool) {

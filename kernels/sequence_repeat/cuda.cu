@@ -85,24 +85,20 @@ struct Finder {
   int64_t size;
   int block_size;
 
-  // Calls `visit(position, find)` for every `kSize`th position, where `find(position)` gives a sequence.
-  template <int kSize, class Visit>
-  __device__ void for_positions(Visit visit) const {
+  __device__ int64_t begin() const { return int64_t{blockIdx.x} * block_size; }
+  __device__ int64_t end() const { return lesser(begin() + block_size, size); }
+
+  // Returns a function from a position to its sequence. For the whole block.
+  __device__ auto prepared() const {
     __shared__ int64_t ends[2];
-    const int64_t begin = int64_t{blockIdx.x} * block_size, end = lesser(begin + block_size, size);
     if (threadIdx.x < 2 * kWarpSize) {
-      const int64_t found = find_sequence_as_warp(starts, scale.quotient(threadIdx.x < kWarpSize ? begin : end - 1));
+      const int64_t found = find_sequence_as_warp(starts, scale.quotient(threadIdx.x < kWarpSize ? begin() : end() - 1));
       if (threadIdx.x % kWarpSize == 0) ends[threadIdx.x / kWarpSize] = found;
     }
     __syncthreads();
-    const int64_t first = ends[0];
-    const uint32_t last = ends[1] - first;
-    const auto find = [&](int64_t position) {
+    return [this, first = ends[0], last = static_cast<uint32_t>(ends[1] - ends[0])](int64_t position) {
       return first + search(starts.offsets + first, 0, last, scale.quotient(position));
     };
-#pragma unroll 1
-    for (int64_t position = begin + threadIdx.x * kSize; position < end; position += kRepeatThreads * kSize)
-      visit(position, find);
   }
 };
 
@@ -130,7 +126,9 @@ __global__ void __launch_bounds__(kRepeatThreads)
     repeat_kernel(Finder finder, Copies copies, const Unit* x, Unit* out) {
   constexpr int kSize = kPackSize<Unit>;
   const int64_t width = copies.segments.width;
-  finder.for_positions<kSize>([&](int64_t position, auto find) {
+  const auto find = finder.prepared();
+#pragma unroll 1
+  for (int64_t position = finder.begin() + threadIdx.x * kSize; position < finder.end(); position += kRepeatThreads * kSize) {
     const Unit* source;
     int64_t period, phase;
     int left;  // of the sequence's copies, as far as matters to a pack
@@ -161,7 +159,7 @@ __global__ void __launch_bounds__(kRepeatThreads)
       }
     }
     count == kSize&& is_aligned(out) ? pack.store(out + position) : pack.store_some(out + position, count);
-  });
+  }
 }
 
 template <class T>
@@ -170,58 +168,141 @@ __global__ void fill_with_nan(int64_t size, T* out) {
   if (position < size) out[position] = narrow<T>(not_a_number<Wide<T>>());
 }
 
-// With a pack for each thread where rows are whole packs, and otherwise an element.
-template <class T, int kSize>
-__global__ void __launch_bounds__(kRepeatThreads)
-    add_copies_kernel(Finder finder, Copies copies, int64_t rows, const T* d_out, T* dx) {
-  using A = Wide<T>;
-  constexpr int kBlockCopies = 64;
-  const int64_t width = copies.segments.width;
-  const bool valid = copies.totals[0] == rows;
-  finder.for_positions<kSize>([&](int64_t position, auto find) {
-    const int64_t sequence = find(position), repeats = valid ? copies.count_of(sequence) : 0;
-    const int64_t period = valid ? copies.length_of(sequence) * width : 0;
-    const T* source =
-        valid ? d_out + position + (copies.first_row(sequence) - copies.segments.offsets[sequence]) * width : nullptr;
-    const auto add_some = [&](int count, A(&sums)[kSize]) {
-#pragma unroll 4
-      for (int copy = 0; copy < count; ++copy, source += period) {
-        if constexpr (kSize == 1) {
-          sums[0] += widen(*source);
-        } else {
-          const auto pack = Pack<T>::load(source);
-#pragma unroll
-          for (int i = 0; i < kSize; ++i) sums[i] += widen(pack.get(i));
-        }
-      }
-    };
-    A sums[kSize], lost[kSize] = {};
-    for (A& sum : sums) sum = valid ? 0 : not_a_number<A>();
+// Where the copies of one unit of X are in Out.
+struct Places {
+  int64_t first, period, count;
+};
+
+// A thread takes a pack of X at a time, or several smaller units that lie a warp apart.
+template <class Unit>
+constexpr int kSlots = sizeof(Unit) == sizeof(uint4) ? 1 : 4;
+
+// Calls `visit(position, places)` for this thread's units of X, with the places of each slot's copies.
+template <class Unit, class Visit>
+__device__ __forceinline__ void for_originals(const Finder& finder, const Copies& copies, Visit visit) {
+  const auto find = finder.prepared();
+  const int64_t width = copies.segments.width, *offsets = copies.segments.offsets;
+  const int share = finder.block_size / (kRepeatThreads / kWarpSize);
+  const int64_t begin = finder.begin() + threadIdx.x / kWarpSize * share, end = lesser(begin + share, finder.size);
+  int64_t sequence_end = 0;
+  Places shifted{};
 #pragma unroll 1
-    for (int64_t left = repeats; left > 0; left -= kBlockCopies) {
-      // What each addition rounds away goes into the next block.
-      add_some(lesser(left, kBlockCopies), lost);
+  for (int64_t position = begin + threadIdx.x % kWarpSize; position < end; position += kSlots<Unit> * kWarpSize) {
+    Places places[kSlots<Unit>] = {};
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        const A sum = sums[i] + lost[i];
-        lost[i] = sum - sum == 0 ? lost[i] - (sum - sums[i]) : 0, sums[i] = sum;
+    for (int slot = 0; slot < kSlots<Unit>; ++slot) {
+      const int64_t at = position + slot * kWarpSize;
+      if (at >= end) break;
+      if (at >= sequence_end) {
+        const int64_t sequence = find(at), start = offsets[sequence] * width;
+        sequence_end = offsets[sequence + 1] * width;
+        shifted = {copies.first_row(sequence) * width - start, sequence_end - start, copies.count_of(sequence)};
       }
+      places[slot] = {shifted.first + at, shifted.period, shifted.count};
     }
-    if constexpr (kSize == 1) {
-      dx[position] = narrow<T>(sums[0]);
-    } else {
-      Pack<T>::rounded(sums).store(dx + position);
+    visit(position, places);
+  }
+}
+
+// For a scalar Repeats, which gives every unit the same work. X is read once, however far apart its copies are.
+template <class Unit>
+__global__ void __launch_bounds__(kRepeatThreads) scatter_copies(Finder finder, Copies copies, const Unit* x, Unit* out) {
+  for_originals<Unit>(finder, copies, [&](int64_t position, const auto& places) {
+    Unit values[kSlots<Unit>];
+#pragma unroll
+    for (int slot = 0; slot < kSlots<Unit>; ++slot) {
+      if (places[slot].count > 0) values[slot] = __ldg(x + position + slot * kWarpSize);
+    }
+#pragma unroll
+    for (int slot = 0; slot < kSlots<Unit>; ++slot) {
+      Unit* target = out + places[slot].first;
+#pragma unroll 1
+      for (int left = places[slot].count; left > 0; --left, target += places[slot].period) *target = values[slot];
     }
   });
 }
 
+// The width is in units, which are packs or elements.
+template <class T, class Unit>
+__global__ void __launch_bounds__(kRepeatThreads) add_copies_kernel(Finder finder, Copies copies, int64_t rows, const Unit* d_out, Unit* dx) {
+  using A = Wide<T>;
+  constexpr int kSize = sizeof(Unit) / sizeof(T), kCount = kSlots<Unit>, kAtOnce = 4;
+  const auto rounded = [](const A(&values)[kSize]) {
+    if constexpr (kSize == 1) {
+      return narrow<T>(values[0]);
+    } else {
+      return bit_cast<Unit>(Pack<T>::rounded(values));
+    }
+  };
+  if (copies.totals[0] != rows) {
+    A nans[kSize];
+    for (A& value : nans) value = not_a_number<A>();
+    for (int64_t i = finder.begin() + threadIdx.x; i < finder.end(); i += kRepeatThreads) dx[i] = rounded(nans);
+    return;
+  }
+  for_originals<Unit>(finder, copies, [&](int64_t position, auto& places) {
+    A sums[kCount][kSize] = {}, lost[kCount][kSize] = {};
+#pragma unroll 1
+    for (bool goes_on = true; goes_on;) {
+      Unit loaded[kCount][kAtOnce] = {};
+      goes_on = false;
+#pragma unroll
+      for (int slot = 0; slot < kCount; ++slot) {
+        Places& left = places[slot];
+        const int count = lesser(left.count, kAtOnce);
+#pragma unroll
+        for (int copy = 0; copy < kAtOnce; ++copy, left.first += left.period) {
+          if (copy < count) loaded[slot][copy] = d_out[left.first];
+        }
+        goes_on |= (left.count -= count) > 0;
+      }
+#pragma unroll
+      for (int slot = 0; slot < kCount; ++slot) {
+#pragma unroll
+        for (int i = 0; i < kSize; ++i) {
+          // What an addition to the sum rounds away goes into the next.
+          A &sum = sums[slot][i], more = lost[slot][i], earlier = sum;
+#pragma unroll
+          for (const Unit& unit : loaded[slot]) {
+            if constexpr (kSize == 1) {
+              more += widen(unit);
+            } else {
+              more += widen(bit_cast<Pack<T>>(unit).get(i));
+            }
+          }
+          sum += more;
+          if (goes_on) lost[slot][i] = sum - sum == 0 ? more - (sum - earlier) : 0;
+        }
+      }
+    }
+#pragma unroll
+    for (int slot = 0; slot < kCount; ++slot) {
+      if (position + slot * kWarpSize < finder.size) dx[position + slot * kWarpSize] = rounded(sums[slot]);
+    }
+  });
+}
+
+template <class T, class Unit>
+void add_in_units(Cuda& call, Copies copies, int64_t rows, const T* d_out, T* dx) {
+  const Segments& segments = copies.segments;
+  const int64_t width = copies.segments.width /= sizeof(Unit) / sizeof(T);
+  launch_finding(call, add_copies_kernel<T, Unit>, segments.offsets, segments.count, width, segments.rows * width, kSlots<Unit>, copies, rows,
+                 reinterpret_cast<const Unit*>(d_out), reinterpret_cast<Unit*>(dx));
+}
+
 template <class Unit>
 void repeat_in_units(Cuda& call, Copies copies, int64_t rows, const void* x, void* out) {
+  constexpr int64_t kMostScattered = 64;
   const Segments& segments = copies.segments;
-  const int64_t width = copies.segments.width /= sizeof(Unit);
-  launch_finding(call, repeat_kernel<Unit>, copies.is_uniform ? segments.offsets : copies.first_rows, segments.count,
-                 copies.is_uniform ? rows / segments.rows * width : width, rows * width, kPackSize<Unit>, copies,
-                 static_cast<const Unit*>(x), static_cast<Unit*>(out));
+  const int64_t width = copies.segments.width /= sizeof(Unit), repeats = rows / segments.rows;
+  if (copies.is_uniform && repeats <= kMostScattered) {
+    launch_finding(call, scatter_copies<Unit>, segments.offsets, segments.count, width, segments.rows * width, kSlots<Unit>, copies,
+                   static_cast<const Unit*>(x), static_cast<Unit*>(out));
+  } else {
+    launch_finding(call, repeat_kernel<Unit>, copies.is_uniform ? segments.offsets : copies.first_rows, segments.count,
+                   copies.is_uniform ? repeats * width : width, rows * width, kPackSize<Unit>, copies,
+                   static_cast<const Unit*>(x), static_cast<Unit*>(out));
+  }
 }
 
 }  // namespace
@@ -268,11 +349,8 @@ void write_nan(Cuda& call, int64_t size, T* out) {
 template <class T>
 void add_copies(Cuda& call, const Copies& copies, int64_t rows, const T* d_out, T* dx) {
   using namespace cuda;
-  const Segments& segments = copies.segments;
-  const bool in_packs = segments.width % kPackSize<T> == 0 && is_aligned(d_out) && is_aligned(dx);
-  launch_finding(call, in_packs ? add_copies_kernel<T, kPackSize<T>> : add_copies_kernel<T, 1>, segments.offsets,
-                 segments.count, segments.width, segments.rows * segments.width, in_packs ? kPackSize<T> : 1, copies,
-                 rows, d_out, dx);
+  const bool in_packs = copies.segments.width % kPackSize<T> == 0 && is_aligned(d_out) && is_aligned(dx);
+  (in_packs ? add_in_units<T, uint4> : add_in_units<T, T>)(call, copies, rows, d_out, dx);
 }
 
 static const Registration<Cuda, SequenceRepeat, SequenceRepeatGrad> registration;

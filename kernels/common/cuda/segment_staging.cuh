@@ -66,8 +66,11 @@ template <class Tile, class A>
 __device__ __forceinline__ void start_loading(const Tile& tile, const void* tensor, A* values) {
   with_type<A>(tile.plan.type, [&](auto type) {
     using T = decltype(type);
+    const PackCopier<A> copier{values};
+    const bool looks_ahead = tile.plan.ahead && tile.facts.index + tile.plan.ahead + 1 < tile.plan.tiles.value() && !(tile.thread & tile.plan.lanes);
+    const int64_t ahead = int64_t{tile.plan.ahead} * tile.plan.tile_rows * tile.plan.segments.width;
     for_my_share(
-        tile, static_cast<const T*>(tensor), PackCopier<A>{values}, [](int, const T* address) { return *address; },
+        tile, static_cast<const T*>(tensor), [&](int slot, const T* address) { copier(slot, address); if (looks_ahead) prefetch(address + ahead); }, [](int, const T* address) { return *address; },
         [&](int slot, const T*, T value) { values[slot] = widen(value); });
   });
 }
@@ -116,7 +119,7 @@ __device__ __forceinline__ void store_tile(const Tile& tile, void* tensor) {
     using T = decltype(type);
     const auto store_pack = [&](int slot, T* address) {
       const WidePack<T> wide = *reinterpret_cast<const WidePack<T>*>(tile.values + slot);
-      Pack<T>::rounded(wide.values).template store<Caching::kStreaming>(address);
+      if (tile.plan.tune & 2) Pack<T>::rounded(wide.values).store(address); else Pack<T>::rounded(wide.values).template store<Caching::kStreaming>(address);
     };
     for_my_share(
         tile, static_cast<T*>(tensor), store_pack, [&](int slot, T*) { return tile.values[slot]; },

@@ -55,6 +55,8 @@ Tiling::Tiling(const Segments& segments, ElementType type, int run_rows, std::in
   tiles = tile_count, jobs = job_count;
   in_packs = slabs == 1 || segments.width * bytes_of(type) % sizeof(uint4) == 0;
   for (const void* tensor : tensors) in_packs &= is_aligned(tensor);
+  const auto env = [](const char* name) { return getenv(name) ? atoi(getenv(name)) : 0; };
+  ahead = env("A") / band_slabs.value(), lanes = env("N"), tune = env("T");
 }
 
 void Tiling::prepare(Cuda& call, int64_t* blank, int64_t words) {

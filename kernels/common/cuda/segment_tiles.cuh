@@ -50,6 +50,7 @@ struct Tiling {
   Divisor<int> tiles, band_slabs;
   int jobs;
   bool in_packs;
+  int ahead, lanes, tune;
   const Edge* edges = nullptr;  // one more than there are tiles; null for a lone tile
 };
 
@@ -63,10 +64,11 @@ __device__ __forceinline__ void with_type(ElementType type, Body body) {
   }
 }
 
+constexpr int kBatch = 4;
+
 // Calls `use(i, fetch(i))` for i = first, first + step, ... below `count`, with several fetches in flight.
 template <class Fetch, class Use>
 __device__ __forceinline__ void in_batches(uint32_t first, uint32_t step, uint32_t count, Fetch fetch, Use use) {
-  constexpr int kBatch = 4;
 #pragma unroll 1
   for (; first + (kBatch - 1) * step < count; first += kBatch * step) {
     decltype(fetch(first)) fetched[kBatch];
@@ -77,6 +79,12 @@ __device__ __forceinline__ void in_batches(uint32_t first, uint32_t step, uint32
   }
 #pragma unroll 1
   for (; first < count; first += step) use(first, fetch(first));
+}
+
+__device__ __forceinline__ void prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
 }
 
 // What all threads of a block know about their tile. In shared memory, it takes no registers and is worked out once.
@@ -211,9 +219,11 @@ struct Tile {
     if (thread == 0) facts.top = upper, facts.bottom = lower;
     bool valid = upper.is_valid() & lower.is_valid();
     const int64_t* entries = plan.segments.offsets + upper.sequence;
-    const uint32_t start = first_row() + 1;
+    const uint32_t start = first_row() + 1, count = lower.sequence - upper.sequence;
+#pragma unroll 1
+    for (uint32_t i = kBatch * (plan.threads + thread); i < count && !(plan.tune & 1); i += kBatch * plan.threads) prefetch(entries + i);
     const auto fetch = [&](uint32_t i) { return longlong2{__ldg(entries + i), __ldg(entries + i + 1)}; };
-    in_batches(thread, plan.threads, lower.sequence - upper.sequence, fetch, [&](uint32_t, longlong2 bounds) {
+    in_batches(thread, plan.threads, count, fetch, [&](uint32_t, longlong2 bounds) {
       valid &= bounds.x <= bounds.y;
       const uint32_t row = static_cast<uint32_t>(bounds.y) - start;
       if (bounds.x < bounds.y && row < facts.rows) marks[row + row / kRows * (kMarkPitch - kRows)] = 1;
