@@ -4,9 +4,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import ort_ops
+from ort_ops import ops
 from ort_ops.ops.sequence_pool import SEQUENCE_MAX_GRAD, SEQUENCE_POOL, SEQUENCE_POOL_GRAD
 from ort_ops.ops.sequence_repeat import SEQUENCE_REPEAT, SEQUENCE_REPEAT_GRAD
 from ort_ops.ops.sequence_softmax import SEQUENCE_SOFTMAX, SEQUENCE_SOFTMAX_GRAD
+from tests import support
 from tests.test_kernels import FLOATS, bind, check, lengths_of, node_session, offsets_of, raises, randoms, run, wide
 
 KINDS = ["even", "ones", "giant", "skewed", "sparse", "geometric"]
@@ -63,12 +66,14 @@ def check_all(device, dtype, lengths, width, **options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize(
+    ("device_backend", "width"),
+    [*(("cpu", width) for width in (1, 3, 257)), *(("cuda", width) for width in WIDTHS)],
+    indirect=["device_backend"],
+)
 def test_lengths_and_widths(device, kind, width):
     """The types take turns. On the CPU a block holds 32,768 values, and on CUDA a long sequence has 16 tiles."""
     turn = KINDS.index(kind) + WIDTHS.index(width)
-    if device == "cpu" and width not in (1, 3, 257):
-        pytest.skip("CUDA has more kinds of width")
     rows = 70_000 // min(width, 256) if device == "cpu" else 320_000 // min(width, 64)
     check_all(device, FLOATS[turn % 4], lengths_of(kind, rows), width, shift=int(turn % 5 == 0))
 
@@ -77,6 +82,21 @@ def test_lengths_and_widths(device, kind, width):
 @pytest.mark.parametrize("width", [0, 3])
 def test_empty_sequences(device, lengths, width):
     check_all(device, FLOATS[0], np.array(lengths, np.int64), width)
+
+
+def test_every_mode_by_hand_and_without_rows(backend):
+    """One session for all, since the decompositions are slow to build."""
+    g = ort_ops.Builder()
+    x, bounds = g.input("x", "float64", [None]), g.input("offsets", "int64", [None])
+    expected = {"sum": 12, "mean": 3, "sqrt": 6, "first": 1, "last": 2, "max": 5}
+    pooled = {mode: ops.sequence_pool(x, bounds, mode=mode, pad_value=7) for mode in expected}
+    model = g.model(**pooled, softmax=ops.sequence_softmax(x, bounds), repeat=ops.sequence_repeat(x, bounds, 0)[0])
+    session = support.open_session(model, backend)
+    for rows, offsets in [([1, 5, 4, 2], [0, 0, 4]), ([], [0, 0]), ([], [0])]:
+        found = support.run(session, {"x": wide(rows), "offsets": np.array(offsets)})
+        for mode, value in expected.items():
+            assert found[mode].tolist() == [7, value][: len(offsets) - 1]
+        assert (len(found["softmax"]), len(found["repeat"])) == (len(rows), 0)
 
 
 @pytest.mark.parametrize(("width", "length"), [(1, 70_001), (8, 20_001), (33, 6001)])
@@ -110,6 +130,12 @@ def test_a_million_terms_are_accurate(device, width):
         ("SequenceRepeatGrad", [terms, np.array([0, 1]), np.array(count), np.array(1)], (1, width), 0.1 * count),
     ]:
         np.testing.assert_allclose(run(device, op, inputs, [shape])[0], expected, rtol=1e-5, err_msg=op)
+
+
+@pytest.mark.parametrize("device_backend", ["cuda"], indirect=True)
+@pytest.mark.parametrize(("kind", "width"), [("even", 1), ("giant", 33)])
+def test_large_sums_are_spread_by_tiles(device, kind, width):
+    check_pool(device, FLOATS[2], offsets_of(lengths_of(kind, 1_200_000 // width)), width, ["sum", "mean"])
 
 
 def test_many_copies(device):
@@ -170,12 +196,10 @@ def test_cuda_graph_replays_with_other_lengths(device_backend):
     ],
     ids=lambda offsets: "_".join(map(str, offsets[:4])),
 )
-@pytest.mark.parametrize("width", [1, 44])
+@pytest.mark.parametrize(("device_backend", "width"), [("cpu", 1), ("cuda", 1), ("cuda", 44)], indirect=["device_backend"])
 def test_bad_offsets(device, offsets, width):
     offsets = np.array(offsets)
     repeat = ("SequenceRepeat", [np.ones((20000, width), np.float32), offsets, np.array(3)], (20000, width), {})
-    if device == "cpu" and width > 1:
-        pytest.skip("the check comes before the width matters")
     for op, inputs, shape, attributes in [*every_operator(offsets, 20000, width), repeat]:
         if device == "cpu":
             with raises(op, "Offsets["):

@@ -3,7 +3,7 @@
 #include <cinttypes>
 
 #include "common/call.h"
-#include "common/segments.h"
+#include "sequence_pool/loops.h"
 
 namespace ort_ops {
 
@@ -33,7 +33,7 @@ struct SequenceExpand {
     }
     const Shape shape = x.shape_with_rows(rows);
     T* out = call.template output<T>(0, shape);
-    if (element_count(shape) > 0) expand_segments(call, Segments{entries, count, rows, x.row_size()}, x.data<T>(), out);
+    if (element_count(shape) > 0) spread_pooled(call, Segments{entries, count, rows, x.row_size()}, {}, x.data<T>(), out);
   }
 };
 
@@ -48,7 +48,7 @@ struct SequenceExpandGrad {
     const Segments segments = segments_of(d_out, offsets, Device::kIsHost);
     const Shape shape = d_out.shape_with_rows(segments.count);
     T* dx = call.template output<T>(0, shape);
-    if (element_count(shape) > 0) sum_segments(call, segments, d_out.data<T>(), dx);
+    if (element_count(shape) > 0) pool(call, segments, {}, d_out.data<T>(), dx);
   }
 };
 

@@ -7,6 +7,13 @@ namespace ort_ops {
 namespace cpu::ragged {
 namespace {
 
+// The compiler would turn a conditional into a branch.
+template <class A>
+const A* pick(bool first, const A* one, const A* other) {
+  const A* both[] = {other, one};
+  return both[first];
+}
+
 template <class A, class Result>
 struct Pool {
   static constexpr bool kRewrites = false;
@@ -21,6 +28,7 @@ struct Pool {
     alignas(64) A buffer[kBlockSize<A>], results[kBlockSize<A>];
     const A* values = x(group.block, buffer);
     const int columns = group.block.columns;
+    if (columns == 1 && pool_tiny(group, values, results)) return out(group.pooled(), results);
     group.for_each([&](int index, int start, int rows) {
       A* row = results + index * columns;
       if (rows == 0) return std::fill(row, row + columns, pooling.pad_value);
@@ -28,6 +36,22 @@ struct Pool {
       divide(row, columns, rows);
     });
     out(group.pooled(), results);
+  }
+
+  // For scalar rows in tiny sequences, a loop over each would end at an unforeseen time. So each takes the same steps.
+  bool pool_tiny(const Group& group, const A* values, A* results) const {
+    constexpr int kSteps = 4;
+    if (group.block.rows == 0 || group.block.rows > kSteps * group.count) return false;
+    const A others[] = {Summary::none().value, pooling.pad_value};
+    group.for_each([&](int index, int start, int rows) {
+      const auto row = [&](int step) { return *pick(step < rows, values + start + step, others + (rows == 0 && step == 0)); };
+      Summary summary{row(0)};
+      for (int step = 1; step < kSteps; ++step) summary = summary.with({row(step)});
+      results[index] = summary.value;
+      if (rows > kSteps) fold(values + start, rows, 1, results + index);
+      divide(results + index, 1, greater(rows, 1));
+    });
+    return true;
   }
 
   void summarise(const Block& block, Summary* summaries) const {
@@ -148,6 +172,8 @@ void pool(Cpu& call, const Segments& segments, SequencePooling pooling, const T*
     });
   } else if (pooling.mode == SequenceMode::kMax) {
     reduce_segments<A>(call, segments, Pool<A, Maximum<A>>{reader, writer, segments.offsets, pooling});
+  } else if (pooling.is_plain_sum() && width > 1) {
+    sum_segments(call, segments, x, out);
   } else {
     reduce_segments<A>(call, segments, Pool<A, PartialSum<A>>{reader, writer, segments.offsets, pooling});
   }
@@ -179,6 +205,11 @@ void spread_to_maxima(Cpu& call, const Segments& segments, const T* d_out, const
   const MaxGradient<Wide<T>> op{reader_of(d_out, width), reader_of(x, width), writer_of(dx, segments.rows, width)};
   reduce_segments<Wide<T>>(call, segments, op);
 }
+
+#define INSTANTIATE(T) \
+  template void pool(Cpu&, const Segments&, SequencePooling, const T*, T*); \
+  template void spread_pooled(Cpu&, const Segments&, SequencePooling, const T*, T*);
+ORT_OPS_FOR_EACH_FLOAT(INSTANTIATE)
 
 static const Registration<Cpu, SequencePool, SequencePoolGrad, SequenceMaxGrad> registration;
 

@@ -1,4 +1,5 @@
 // A tile writes the sequences that lie within it, and a second kernel those that cross its edges.
+#include "common/cuda/loops.cuh"
 #include "common/cuda/segment_staging.cuh"
 #include "common/cuda/segment_summaries.cuh"
 #include "common/registry.h"
@@ -122,6 +123,13 @@ void take_in_units(Cuda& call, const Segments& segments, SequencePooling pooling
               reinterpret_cast<Unit*>(out));
 }
 
+// `sum_segments` adds whole packs in registers, which is quicker than tiles unless sequences have few bytes each.
+bool suits_teams(const Segments& segments, int element_bytes) {
+  const int64_t mean_rows = segments.rows / segments.count, row_bytes = segments.width * element_bytes;
+  const bool in_halves = element_bytes == 2;
+  return mean_rows >= 4096 || (row_bytes >= 64 && mean_rows >= 8) || (in_halves && row_bytes >= 256 && row_bytes % 16 == 0);
+}
+
 }  // namespace
 }  // namespace cuda::ragged
 
@@ -129,6 +137,7 @@ template <class T>
 void pool(Cuda& call, const Segments& segments, SequencePooling pooling, const T* x, T* out) {
   using namespace cuda;
   using namespace cuda::ragged;
+  if (pooling.is_plain_sum() && suits_teams(segments, sizeof(T))) return sum_segments(call, segments, x, out);
   auto method = pooling.mode == SequenceMode::kMax ? pool_by<Maximum<Wide<T>>, T> : pool_by<PartialSum<Wide<T>>, T>;
   if (pooling.takes_one_row()) {
     method = segments.width % kPackSize<T> == 0 && is_aligned(x) && is_aligned(out) ? take_in_units<uint4, T>
@@ -136,6 +145,10 @@ void pool(Cuda& call, const Segments& segments, SequencePooling pooling, const T
   }
   method(call, segments, pooling, x, out);
 }
+
+#define INSTANTIATE(T) \
+  template void pool(Cuda&, const Segments&, SequencePooling, const T*, T*);
+ORT_OPS_FOR_EACH_FLOAT(INSTANTIATE)
 
 static const Registration<Cuda, SequencePool> registration;
 

@@ -1,4 +1,5 @@
 // Each sequence's row of dOut goes to the last row of each of its pieces, and from there up the run.
+#include "common/cuda/loops.cuh"
 #include "common/cuda/segment_rewrite.cuh"
 #include "common/registry.h"
 #include "sequence_pool/operator.h"
@@ -125,6 +126,28 @@ struct MaxGradient {
   }
 };
 
+template <class T>
+__global__ void divide_rows(Segments segments, SequencePooling pooling, Divisor<int64_t> width, const T* rows, T* out) {
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x, sequence = width.quotient(index);
+  if (sequence >= segments.count) return;
+  const uint64_t begin = segments.offsets[sequence], end = segments.offsets[sequence + 1];
+  out[index] = narrow<T>(pooling.divided(widen(rows[index]), end - begin));
+}
+
+// `expand_segments` copies whole packs, in one launch. Tiles are quicker for many scalar rows in short sequences, and
+// spare a pass to divide, which pays in wide types and for short sequences.
+bool suits_copying(const Segments& segments, int element_bytes, bool divides) {
+  constexpr int64_t kFewElements = 1 << 20;
+  if (segments.count == 0) return false;
+  const int64_t mean_rows = segments.rows / segments.count;
+  const bool in_halves = element_bytes == 2;
+  if (divides && (!in_halves || mean_rows < 16)) return false;
+  if (segments.rows * segments.width <= kFewElements) return true;
+  // It reads the last two rows slowly if they are of an odd number of halves.
+  if (in_halves && segments.width % 2 == 1 && segments.width > 1 && segments.count < 256) return false;
+  return segments.width > 1 || mean_rows >= (in_halves ? 256 : 16);
+}
+
 }  // namespace
 }  // namespace cuda::ragged
 
@@ -132,6 +155,13 @@ template <class T>
 void spread_pooled(Cuda& call, const Segments& segments, SequencePooling pooling, const T* d_out, T* dx) {
   using namespace cuda;
   using namespace cuda::ragged;
+  if (!pooling.takes_one_row() && suits_copying(segments, sizeof(T), pooling.divides())) {
+    if (!pooling.divides()) return expand_segments(call, segments, d_out, dx);
+    const int64_t size = segments.count * segments.width;
+    T* divided = call.scratch<T>(size);
+    call.launch(divide_rows<T>, ceil_div(size, kThreads), kThreads, segments, pooling, segments.width, d_out, divided);
+    return expand_segments(call, segments, divided, dx);
+  }
   Tiling plan(segments, kElementType<T>, kRunRows<Wide<T>>, {dx});
   plan.prepare(call);
   call.launch_with_shared(spread_tiles<Wide<T>>, plan.jobs, plan.threads, plan.shared_bytes(1), plan, pooling, d_out,
@@ -145,6 +175,10 @@ void spread_to_maxima(Cuda& call, const Segments& segments, const T* d_out, cons
   if (segments.rows / kRunRows<float> >= UINT32_MAX - kMostTileThreads) fail("X has too many rows for CUDA.");
   rewrite_segments<T>(call, segments, MaxGradient<Wide<T>>{{x}, d_out, dx}, {x, dx});
 }
+
+#define INSTANTIATE(T) \
+  template void spread_pooled(Cuda&, const Segments&, SequencePooling, const T*, T*);
+ORT_OPS_FOR_EACH_FLOAT(INSTANTIATE)
 
 static const Registration<Cuda, SequencePoolGrad, SequenceMaxGrad> registration;
 

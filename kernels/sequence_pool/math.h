@@ -9,9 +9,10 @@ namespace ort_ops {
 enum class SequenceMode { kSum, kMean, kSqrt, kFirst, kLast, kMax };
 
 struct SequencePooling {
-  SequenceMode mode;
-  float pad_value;
+  SequenceMode mode = SequenceMode::kSum;
+  float pad_value = 0;
 
+  bool is_plain_sum() const { return mode == SequenceMode::kSum && bit_cast<uint32_t>(pad_value) == 0; }
   ORT_OPS_HOST_DEVICE bool takes_one_row() const { return mode == SequenceMode::kFirst || mode == SequenceMode::kLast; }
   ORT_OPS_HOST_DEVICE bool divides() const { return mode == SequenceMode::kMean || mode == SequenceMode::kSqrt; }
   ORT_OPS_HOST_DEVICE int64_t row_taken(int64_t begin, int64_t end) const {

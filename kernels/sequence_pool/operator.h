@@ -1,9 +1,9 @@
-// Each device defines `pool`, `spread_pooled` (its gradient in every mode but max) and `spread_to_maxima`.
+// Besides the loops, each device defines `spread_to_maxima`.
 #pragma once
 
 #include "common/call.h"
 #include "common/segments.h"
-#include "sequence_pool/math.h"
+#include "sequence_pool/loops.h"
 
 namespace ort_ops {
 

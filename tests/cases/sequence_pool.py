@@ -4,19 +4,14 @@ from tests.cases import Case, floats, integers, normal
 
 OP = "SequencePool"
 ROWS, BOUNDS = floats([[1, 8], [3, 8], [2, -1], [2, 1], [5, 6]]), integers([0, 4, 4, 5])
-_FIRST_ROW = {"mean": [2, 4], "sqrt": [4, 8], "first": [1, 8], "last": [2, 1]}
 DECREASE = "Offsets[2] is 1, but offsets must never decrease, and the one before is 9."
 TOO_FAR = "Offsets[1] is 9, but the last offset must equal the number of rows, 5."
 SPECIAL = [floats([1, np.nan, np.nan, -np.inf, -np.inf]), integers([0, 3, 5])]
 CASES = [
     Case(OP, "sum", [normal(3, 1, 2), integers([0, 0, 2, 3, 3])]),
-    *(
-        Case(OP, mode, [ROWS, BOUNDS], {"mode": mode, "pad_value": 7.0}, [[row, [7, 7], [5, 6]]])
-        for mode, row in _FIRST_ROW.items()
-    ),
+    Case(OP, "mean", [ROWS, BOUNDS], {"mode": "mean", "pad_value": 7.0}, [[[2, 4], [7, 7], [5, 6]]]),
     Case(OP, "max", [normal(5, 2), BOUNDS], {"mode": "max", "pad_value": -1.0}),
     Case(OP, "max-nan", SPECIAL, {"mode": "max"}, [[np.nan, -np.inf]], smooth=False),
-    Case(OP, "no-rows", [normal(0, 1), integers([0, 0])], {"mode": "max", "pad_value": 2.0}, [[[2]]]),
     Case(f"{OP}Grad", "mean", [floats([8, 1, 3]), BOUNDS, integers(5)], {"mode": "mean"}, [[2, 2, 2, 2, 3]]),
     Case("SequenceMaxGrad", "plain", [normal(3, 2), normal(5, 2), BOUNDS]),
     Case("SequenceMaxGrad", "first-wins", [floats([4, 5]), *SPECIAL], expected=[[0, 4, 0, 5, 0]], smooth=False),

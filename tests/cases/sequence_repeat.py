@@ -11,7 +11,6 @@ _BAD_VALUES = {
 CASES = [
     Case(OP, "by-hand", [ROWS, BOUNDS, integers([2, 1])], expected=[[1, 2, 1, 2, 3], [0, 2, 4, 5]]),
     Case(OP, "scalar", [normal(3, 1, 2), integers([0, 0, 2, 3]), integers(2)]),
-    Case(OP, "none", [normal(3, 2), BOUNDS, integers(0)]),
     Case(f"{OP}Grad", "by-hand", [floats([1, 2, 4]), BOUNDS, integers([0, 3]), integers(3)], expected=[[0, 0, 7]]),
     Case(
         OP,

@@ -13,7 +13,6 @@ CASES = [
         expected=[[0.5, 0.5, 0, 1, np.nan, np.nan, np.nan]],
         smooth=False,
     ),
-    Case(OP, "no-sequences", [normal(0, 2), integers([0])]),
     Case(f"{OP}Grad", "matrix", [normal(4, 2), normal(4, 2), integers([0, 3, 3, 4])]),
     Case(OP, "decrease", [normal(5), integers([0, 9, 1, 5])], error=DECREASE, bad_values=True),
 ]

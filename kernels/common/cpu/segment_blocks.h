@@ -102,8 +102,9 @@ void fold_columns(const A* __restrict values, int rows, int columns, A start, A*
   const auto fold_some = [&](const A* __restrict some, int count, A* __restrict into) {
     if (columns > 1) {
       for (int column = 0; column < columns; ++column) into[column] = some[column];
-      prefetch_after(some, count * columns);
+      prefetch_after(some, columns);
       for (int row = 1; row < count; ++row) {
+        prefetch_after(some + row * columns, columns);
         for (int column = 0; column < columns; ++column)
           into[column] = merge(into[column], some[row * columns + column]);
       }
