@@ -40,7 +40,7 @@ def sampled(tensor):
 
 
 def column_sums(x, weights=None):
-    chunks = (slice(start, start + 2**15) for start in range(0, len(x), 2**15))
+    chunks = (slice(start, start + 2**13) for start in range(0, len(x), 2**13))
     return sum((x[each].double() * (1 if weights is None else weights[each])).sum(0) for each in chunks)
 
 
@@ -137,12 +137,14 @@ def test_sequence_softmax(scale):
     x, offsets, rows = ragged(scale)
     x[rows[1].stop - 9] = 21 if scale > 1 else 14  # a share that float16 can hold
     (out,) = run("SequenceSoftmax", [x, offsets], x.shape)
-    (d_x,) = run("SequenceSoftmaxGrad", [x, out, offsets], x.shape)
-    for part in (rows[1], rows[3]):
-        end = slice(part.stop - 20, part.stop)
-        powers = sum(chunk.double().exp().sum(0) for chunk in x[part].split(2**15 * scale))
+    ends = {index: slice(rows[index].stop - 20, rows[index].stop) for index in (1, 3)}
+    for index, end in ends.items():
+        powers = sum(chunk.double().exp().sum(0) for chunk in x[rows[index]].split(2**13 * scale))
         torch.testing.assert_close(out[end].double(), x[end].double().exp() / powers, rtol=2e-3, atol=1e-7)
-        expected = out[end].double() * (x[end] - long_sums(x[part], out[part]))
+    del x
+    (d_x,) = run("SequenceSoftmaxGrad", [out, out, offsets], out.shape)
+    for index, end in ends.items():
+        expected = out[end].double() * (out[end] - long_sums(out[rows[index]], out[rows[index]]))
         torch.testing.assert_close(d_x[end].double(), expected, rtol=2e-3, atol=1e-7)
 
 
@@ -152,7 +154,10 @@ def test_sequence_repeat(repeats):
     counts, others = np.broadcast_to(repeats, 4), [offsets, SOURCE.integers(np.array(repeats))]
     sizes = (counts * LENGTHS * WIDTH).tolist()
     (out,) = run("SequenceRepeat", [x, *others], (sum(sizes), 1))
-    (d_x,) = run("SequenceRepeatGrad", [out, *others], x.shape, host=np.array(len(x)))
-    for index in (0, 1, 3):
-        assert all(torch.equal(copy, x[rows[index]]) for copy in out.split(sizes)[index].chunk(int(counts[index])))
-        assert torch.equal(d_x[rows[index]][-(2**20) :], x[rows[index]][-(2**20) :] * int(counts[index]))
+    ends = {index: x[rows[index]][-(2**20) :].clone() for index in (0, 1, 3)}
+    for index, end in ends.items():
+        assert all(torch.equal(copy[-len(end) :], end) for copy in out.split(sizes)[index].chunk(int(counts[index])))
+    del x
+    (d_x,) = run("SequenceRepeatGrad", [out, *others], (ROWS * WIDTH, 1), host=np.array(ROWS * WIDTH))
+    for index, end in ends.items():
+        assert torch.equal(d_x[rows[index]][-len(end) :], end * int(counts[index]))

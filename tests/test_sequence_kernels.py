@@ -196,7 +196,9 @@ def test_cuda_graph_replays_with_other_lengths(device_backend):
     ],
     ids=lambda offsets: "_".join(map(str, offsets[:4])),
 )
-@pytest.mark.parametrize(("device_backend", "width"), [("cpu", 1), ("cuda", 1), ("cuda", 44)], indirect=["device_backend"])
+@pytest.mark.parametrize(
+    ("device_backend", "width"), [("cpu", 1), ("cuda", 1), ("cuda", 44)], indirect=["device_backend"]
+)
 def test_bad_offsets(device, offsets, width):
     offsets = np.array(offsets)
     repeat = ("SequenceRepeat", [np.ones((20000, width), np.float32), offsets, np.array(3)], (20000, width), {})

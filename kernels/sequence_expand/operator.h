@@ -33,7 +33,8 @@ struct SequenceExpand {
     }
     const Shape shape = x.shape_with_rows(rows);
     T* out = call.template output<T>(0, shape);
-    if (element_count(shape) > 0) spread_pooled(call, Segments{entries, count, rows, x.row_size()}, {}, x.data<T>(), out);
+    if (element_count(shape) > 0)
+      spread_pooled(call, Segments{entries, count, rows, x.row_size()}, {}, x.data<T>(), out);
   }
 };
 

@@ -44,7 +44,9 @@ struct Pool {
     if (group.block.rows == 0 || group.block.rows > kSteps * group.count) return false;
     const A others[] = {Summary::none().value, pooling.pad_value};
     group.for_each([&](int index, int start, int rows) {
-      const auto row = [&](int step) { return *pick(step < rows, values + start + step, others + (rows == 0 && step == 0)); };
+      const auto row = [&](int step) {
+        return *pick(step < rows, values + start + step, others + (rows == 0 && step == 0));
+      };
       Summary summary{row(0)};
       for (int step = 1; step < kSteps; ++step) summary = summary.with({row(step)});
       results[index] = summary.value;
@@ -206,7 +208,7 @@ void spread_to_maxima(Cpu& call, const Segments& segments, const T* d_out, const
   reduce_segments<Wide<T>>(call, segments, op);
 }
 
-#define INSTANTIATE(T) \
+#define INSTANTIATE(T)                                                      \
   template void pool(Cpu&, const Segments&, SequencePooling, const T*, T*); \
   template void spread_pooled(Cpu&, const Segments&, SequencePooling, const T*, T*);
 ORT_OPS_FOR_EACH_FLOAT(INSTANTIATE)

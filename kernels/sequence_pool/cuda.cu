@@ -16,7 +16,7 @@ __global__ void __maxnreg__(40) pool_tiles(const __grid_constant__ Tiling plan, 
                                            Partials<Summary> partials, const void* x, void* out) {
   __shared__ RunScan<Summary, false> scan;
   const Tile<A, kRunRows<A>> tile(plan, blockIdx.x, 1);
-  if (tile.facts.columns <= 0) return;
+  if (tile.early.columns <= 0) return;
   const bool valid = load_tile(tile, {x});
 
   // Each sequence's summary goes to its last row.
@@ -127,7 +127,8 @@ void take_in_units(Cuda& call, const Segments& segments, SequencePooling pooling
 bool suits_teams(const Segments& segments, int element_bytes) {
   const int64_t mean_rows = segments.rows / segments.count, row_bytes = segments.width * element_bytes;
   const bool in_halves = element_bytes == 2;
-  return mean_rows >= 4096 || (row_bytes >= 64 && mean_rows >= 8) || (in_halves && row_bytes >= 256 && row_bytes % 16 == 0);
+  return mean_rows >= 4096 || (row_bytes >= 64 && mean_rows >= 8) ||
+         (in_halves && row_bytes >= 256 && row_bytes % 16 == 0);
 }
 
 }  // namespace
@@ -146,8 +147,7 @@ void pool(Cuda& call, const Segments& segments, SequencePooling pooling, const T
   method(call, segments, pooling, x, out);
 }
 
-#define INSTANTIATE(T) \
-  template void pool(Cuda&, const Segments&, SequencePooling, const T*, T*);
+#define INSTANTIATE(T) template void pool(Cuda&, const Segments&, SequencePooling, const T*, T*);
 ORT_OPS_FOR_EACH_FLOAT(INSTANTIATE)
 
 static const Registration<Cuda, SequencePool> registration;

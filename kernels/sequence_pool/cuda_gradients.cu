@@ -11,8 +11,10 @@ namespace {
 // Starts fetching the rows that `hand_to_pieces` will need.
 template <class Tile>
 __device__ __forceinline__ void prefetch_pooled(const Tile& tile, const void* pooled) {
-  if (!tile.has_column() || tile.plan.tune & 1) return;
-  const int64_t bytes = tile.plan.type == ElementType::kFloat16 || tile.plan.type == ElementType::kBFloat16 ? 2 : sizeof(typename Tile::A);
+  if (!tile.has_column()) return;
+  const int64_t bytes = tile.plan.type == ElementType::kFloat16 || tile.plan.type == ElementType::kBFloat16
+                            ? 2
+                            : sizeof(typename Tile::A);
   const int64_t step = tile.plan.runs * tile.plan.segments.width * bytes;
   const char* address = static_cast<const char*>(pooled) + tile.place_in(tile.facts.top.sequence + tile.run) * bytes;
   const uint32_t count = tile.endings() + tile.facts.bottom.is_crossed();
@@ -68,7 +70,7 @@ __global__ void __maxnreg__(40)
     spread_tiles(const __grid_constant__ Tiling plan, SequencePooling pooling, const void* pooled, void* out) {
   constexpr int kRows = kRunRows<A>;
   const Tile<A, kRows> tile(plan, blockIdx.x, 1);
-  if (tile.facts.columns <= 0) return;
+  if (tile.early.columns <= 0) return;
   if (__syncthreads_and(tile.mark())) {
     if (tile.endings() > kBatch * plan.runs) prefetch_pooled(tile, pooled);
     hand_to_pieces(tile, pooling, pooled);
@@ -176,8 +178,7 @@ void spread_to_maxima(Cuda& call, const Segments& segments, const T* d_out, cons
   rewrite_segments<T>(call, segments, MaxGradient<Wide<T>>{{x}, d_out, dx}, {x, dx});
 }
 
-#define INSTANTIATE(T) \
-  template void spread_pooled(Cuda&, const Segments&, SequencePooling, const T*, T*);
+#define INSTANTIATE(T) template void spread_pooled(Cuda&, const Segments&, SequencePooling, const T*, T*);
 ORT_OPS_FOR_EACH_FLOAT(INSTANTIATE)
 
 static const Registration<Cuda, SequencePoolGrad, SequenceMaxGrad> registration;

@@ -48,7 +48,15 @@ struct Maximum {
   A value;
 
   ORT_OPS_HOST_DEVICE static Maximum none() { return {-INFINITY}; }
-  ORT_OPS_HOST_DEVICE Maximum with(Maximum other) const { return {beats(other.value, value) ? other.value : value}; }
+  ORT_OPS_HOST_DEVICE Maximum with(Maximum other) const {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (sizeof(A) == 4) {
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(other.value) : "f"(value));
+      return other;
+    }
+#endif
+    return {beats(other.value, value) ? other.value : value};
+  }
 };
 
 // The maximum of some rows, and the first place that has it.

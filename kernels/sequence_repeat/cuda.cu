@@ -92,7 +92,8 @@ struct Finder {
   __device__ auto prepared() const {
     __shared__ int64_t ends[2];
     if (threadIdx.x < 2 * kWarpSize) {
-      const int64_t found = find_sequence_as_warp(starts, scale.quotient(threadIdx.x < kWarpSize ? begin() : end() - 1));
+      const int64_t found =
+          find_sequence_as_warp(starts, scale.quotient(threadIdx.x < kWarpSize ? begin() : end() - 1));
       if (threadIdx.x % kWarpSize == 0) ends[threadIdx.x / kWarpSize] = found;
     }
     __syncthreads();
@@ -128,7 +129,8 @@ __global__ void __launch_bounds__(kRepeatThreads)
   const int64_t width = copies.segments.width;
   const auto find = finder.prepared();
 #pragma unroll 1
-  for (int64_t position = finder.begin() + threadIdx.x * kSize; position < finder.end(); position += kRepeatThreads * kSize) {
+  for (int64_t position = finder.begin() + threadIdx.x * kSize; position < finder.end();
+       position += kRepeatThreads * kSize) {
     const Unit* source;
     int64_t period, phase;
     int left;  // of the sequence's copies, as far as matters to a pack
@@ -184,7 +186,8 @@ __device__ __forceinline__ void for_originals(const Finder& finder, const Copies
   const int64_t width = copies.segments.width, *offsets = copies.segments.offsets;
   const int share = finder.block_size / (kRepeatThreads / kWarpSize);
   const int64_t begin = finder.begin() + threadIdx.x / kWarpSize * share, end = lesser(begin + share, finder.size);
-  int64_t sequence_end = 0;
+  constexpr int kMostHops = 4;  // to the next sequence, before a search is quicker
+  int64_t sequence = -1, sequence_end = 0;
   Places shifted{};
 #pragma unroll 1
   for (int64_t position = begin + threadIdx.x % kWarpSize; position < end; position += kSlots<Unit> * kWarpSize) {
@@ -194,8 +197,14 @@ __device__ __forceinline__ void for_originals(const Finder& finder, const Copies
       const int64_t at = position + slot * kWarpSize;
       if (at >= end) break;
       if (at >= sequence_end) {
-        const int64_t sequence = find(at), start = offsets[sequence] * width;
-        sequence_end = offsets[sequence + 1] * width;
+        int64_t start;
+        int hops = sequence < 0 ? 0 : kMostHops;
+#pragma unroll 1
+        do {
+          start = sequence_end, ++sequence;
+          if (hops-- == 0) sequence = find(at), start = offsets[sequence] * width;
+          sequence_end = offsets[sequence + 1] * width;
+        } while (at >= sequence_end);
         shifted = {copies.first_row(sequence) * width - start, sequence_end - start, copies.count_of(sequence)};
       }
       places[slot] = {shifted.first + at, shifted.period, shifted.count};
@@ -206,7 +215,8 @@ __device__ __forceinline__ void for_originals(const Finder& finder, const Copies
 
 // For a scalar Repeats, which gives every unit the same work. X is read once, however far apart its copies are.
 template <class Unit>
-__global__ void __launch_bounds__(kRepeatThreads) scatter_copies(Finder finder, Copies copies, const Unit* x, Unit* out) {
+__global__ void __launch_bounds__(kRepeatThreads)
+    scatter_copies(Finder finder, Copies copies, const Unit* x, Unit* out) {
   for_originals<Unit>(finder, copies, [&](int64_t position, const auto& places) {
     Unit values[kSlots<Unit>];
 #pragma unroll
@@ -224,7 +234,8 @@ __global__ void __launch_bounds__(kRepeatThreads) scatter_copies(Finder finder, 
 
 // The width is in units, which are packs or elements.
 template <class T, class Unit>
-__global__ void __launch_bounds__(kRepeatThreads) add_copies_kernel(Finder finder, Copies copies, int64_t rows, const Unit* d_out, Unit* dx) {
+__global__ void __launch_bounds__(kRepeatThreads)
+    add_copies_kernel(Finder finder, Copies copies, int64_t rows, const Unit* d_out, Unit* dx) {
   using A = Wide<T>;
   constexpr int kSize = sizeof(Unit) / sizeof(T), kCount = kSlots<Unit>, kAtOnce = 4;
   const auto rounded = [](const A(&values)[kSize]) {
@@ -286,8 +297,8 @@ template <class T, class Unit>
 void add_in_units(Cuda& call, Copies copies, int64_t rows, const T* d_out, T* dx) {
   const Segments& segments = copies.segments;
   const int64_t width = copies.segments.width /= sizeof(Unit) / sizeof(T);
-  launch_finding(call, add_copies_kernel<T, Unit>, segments.offsets, segments.count, width, segments.rows * width, kSlots<Unit>, copies, rows,
-                 reinterpret_cast<const Unit*>(d_out), reinterpret_cast<Unit*>(dx));
+  launch_finding(call, add_copies_kernel<T, Unit>, segments.offsets, segments.count, width, segments.rows * width,
+                 kSlots<Unit>, copies, rows, reinterpret_cast<const Unit*>(d_out), reinterpret_cast<Unit*>(dx));
 }
 
 template <class Unit>
@@ -296,8 +307,8 @@ void repeat_in_units(Cuda& call, Copies copies, int64_t rows, const void* x, voi
   const Segments& segments = copies.segments;
   const int64_t width = copies.segments.width /= sizeof(Unit), repeats = rows / segments.rows;
   if (copies.is_uniform && repeats <= kMostScattered) {
-    launch_finding(call, scatter_copies<Unit>, segments.offsets, segments.count, width, segments.rows * width, kSlots<Unit>, copies,
-                   static_cast<const Unit*>(x), static_cast<Unit*>(out));
+    launch_finding(call, scatter_copies<Unit>, segments.offsets, segments.count, width, segments.rows * width,
+                   kSlots<Unit>, copies, static_cast<const Unit*>(x), static_cast<Unit*>(out));
   } else {
     launch_finding(call, repeat_kernel<Unit>, copies.is_uniform ? segments.offsets : copies.first_rows, segments.count,
                    copies.is_uniform ? repeats * width : width, rows * width, kPackSize<Unit>, copies,

@@ -136,7 +136,7 @@ __device__ __forceinline__ void rewrite_tile(const Tiling& plan, const Operator&
                                              const Exchange<typename Operator::Summary>& exchange, int job,
                                              bool is_second) {
   const typename Operator::Tile tile(plan, job, Operator::kInputs);
-  if (tile.facts.columns <= 0) return;
+  if (tile.early.columns <= 0) return;
   if (load_tile(tile, op.inputs)) {
     const auto run = tile.my_run();
     Pieces<typename Operator::Summary> pieces;

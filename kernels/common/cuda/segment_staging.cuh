@@ -14,18 +14,19 @@ struct alignas(16) WidePack {
 // Calls `whole(slot, address)` for this thread's packs, with their places in the tile and in the tensor. For its other
 // elements it calls `use(slot, address, fetch(slot, address))`.
 template <class T, class Tile, class Whole, class Fetch, class Use>
-__device__ __forceinline__ void for_my_share(const Tile& tile, T* tensor, Whole whole, Fetch fetch, Use use) {
+__device__ __forceinline__ void for_my_share(const Tile& tile, const TileFacts& facts, T* tensor, Whole whole,
+                                             Fetch fetch, Use use) {
   constexpr int kSize = kPackSize<T>;
   const Tiling& plan = tile.plan;
   const int64_t width = plan.segments.width;
-  const int size = tile.facts.rows * tile.pitch();
-  tensor += tile.facts.start;
+  const int size = facts.rows * tile.pitch();
+  tensor += facts.start;
   int row, column, singles;
   if (plan.in_packs) {
     row = tile.thread * kSize, column = plan.pitch.split(row);
     T* address = tensor + row * width + column;
     const int64_t step = plan.runs * kSize * width;
-    const int end = column < tile.facts.columns ? size : 0;
+    const int end = column < facts.columns ? size : 0;
 #pragma unroll 1
     for (int slot = tile.thread * kSize; slot + kSize <= end; slot += plan.threads * kSize, address += step) {
       whole(slot, address);
@@ -34,7 +35,7 @@ __device__ __forceinline__ void for_my_share(const Tile& tile, T* tensor, Whole 
     row = size - 1 - tile.thread, column = plan.pitch.split(row), singles = 1;
   } else {
     row = tile.run * Tile::kRows, column = tile.column;
-    singles = column < tile.facts.columns ? greater(lesser(tile.facts.rows - row, Tile::kRows), 0) : 0;
+    singles = column < facts.columns ? greater(lesser(facts.rows - row, Tile::kRows), 0) : 0;
   }
   const int slot = row * tile.pitch() + column;
   tensor += row * width + column;
@@ -67,10 +68,17 @@ __device__ __forceinline__ void start_loading(const Tile& tile, const void* tens
   with_type<A>(tile.plan.type, [&](auto type) {
     using T = decltype(type);
     const PackCopier<A> copier{values};
-    const bool looks_ahead = tile.plan.ahead && tile.facts.index + tile.plan.ahead + 1 < tile.plan.tiles.value() && !(tile.thread & tile.plan.lanes);
+    // One thread asks for each 64 bytes, and never of the last tile, which may be short.
+    const bool looks_ahead =
+        tile.plan.ahead && tile.thread % 4 == 0 && tile.early.index + tile.plan.ahead + 1 < tile.plan.tiles.value();
     const int64_t ahead = int64_t{tile.plan.ahead} * tile.plan.tile_rows * tile.plan.segments.width;
     for_my_share(
-        tile, static_cast<const T*>(tensor), [&](int slot, const T* address) { copier(slot, address); if (looks_ahead) prefetch(address + ahead); }, [](int, const T* address) { return *address; },
+        tile, tile.early, static_cast<const T*>(tensor),
+        [&](int slot, const T* address) {
+          copier(slot, address);
+          if (looks_ahead) prefetch(address + ahead);
+        },
+        [](int, const T* address) { return *address; },
         [&](int slot, const T*, T value) { values[slot] = widen(value); });
   });
 }
@@ -87,7 +95,7 @@ __device__ __forceinline__ void finish_loading(const Tile& tile, A* values) {
     constexpr int kSize = kPackSize<T>;
     if constexpr (sizeof(T) == 2) {
 #pragma unroll 1
-      for (int slot = tile.thread * kSize; slot + kSize <= tile.facts.rows * tile.pitch();
+      for (int slot = tile.thread * kSize; slot + kSize <= tile.early.rows * tile.pitch();
            slot += tile.plan.threads * kSize) {
         const auto pack = bit_cast<Pack<T>>(*reinterpret_cast<const uint4*>(values + slot));
         WidePack<T> wide;
@@ -119,10 +127,10 @@ __device__ __forceinline__ void store_tile(const Tile& tile, void* tensor) {
     using T = decltype(type);
     const auto store_pack = [&](int slot, T* address) {
       const WidePack<T> wide = *reinterpret_cast<const WidePack<T>*>(tile.values + slot);
-      if (tile.plan.tune & 2) Pack<T>::rounded(wide.values).store(address); else Pack<T>::rounded(wide.values).template store<Caching::kStreaming>(address);
+      Pack<T>::rounded(wide.values).template store<Caching::kStreaming>(address);
     };
     for_my_share(
-        tile, static_cast<T*>(tensor), store_pack, [&](int slot, T*) { return tile.values[slot]; },
+        tile, tile.facts, static_cast<T*>(tensor), store_pack, [&](int slot, T*) { return tile.values[slot]; },
         [](int, T* address, A value) { *address = narrow<T>(value); });
   });
 }

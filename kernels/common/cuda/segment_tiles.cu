@@ -8,6 +8,7 @@ namespace ort_ops::cuda::ragged {
 namespace {
 
 constexpr int kSlabWidth = 32, kMostBandSlabs = 8, kSearchThreads = 256;
+constexpr int kJobsAhead = 64;   // about as many as start while memory answers
 constexpr int kRunMultiple = 8;  // makes every tile start at a whole pack
 constexpr int64_t kMostSequences = 4'000'000'000;
 
@@ -55,8 +56,7 @@ Tiling::Tiling(const Segments& segments, ElementType type, int run_rows, std::in
   tiles = tile_count, jobs = job_count;
   in_packs = slabs == 1 || segments.width * bytes_of(type) % sizeof(uint4) == 0;
   for (const void* tensor : tensors) in_packs &= is_aligned(tensor);
-  const auto env = [](const char* name) { return getenv(name) ? atoi(getenv(name)) : 0; };
-  ahead = env("A") / band_slabs.value(), lanes = env("N"), tune = env("T");
+  ahead = (getenv("A") ? atoi(getenv("A")) : kJobsAhead) / band_slabs.value();
 }
 
 void Tiling::prepare(Cuda& call, int64_t* blank, int64_t words) {

@@ -50,7 +50,7 @@ struct Tiling {
   Divisor<int> tiles, band_slabs;
   int jobs;
   bool in_packs;
-  int ahead, lanes, tune;
+  int ahead;                    // tiles from the one that a block loads to the one that it asks the cache to fetch
   const Edge* edges = nullptr;  // one more than there are tiles; null for a lone tile
 };
 
@@ -87,13 +87,13 @@ __device__ __forceinline__ void prefetch(const void* address) {
 #endif
 }
 
-// What all threads of a block know about their tile. In shared memory, it takes no registers and is worked out once.
+// What all threads of a block know about their tile. In shared memory, it takes no registers.
 struct TileFacts {
   Edge top, bottom;
   int64_t start, first_column;  // of the tile, in a tensor and in a row
   int index, rows, columns;
   // Adding it makes a value new to the compiler, which would otherwise keep all that follows from it in registers.
-  volatile int zero;
+  int zero;
 };
 
 // One thread's rows. Sequences cut them into pieces: the first is the head and the last the tail, which may be the
@@ -153,31 +153,34 @@ struct Tile {
   static constexpr int kMarkPitch = kRows + 3;  // an odd number of words
 
   const Tiling& plan;
+  TileFacts early{};  // for until `mark` and a barrier have put them in `facts`
   TileFacts& facts;
   int thread, run, column;  // this thread's
   A* values;
   uint8_t* marks;  // for each row, whether it is the last of a sequence
 
-  // For the whole block.
+  // The edges are asked for first, or they would queue behind the tile's values.
   __device__ Tile(const Tiling& plan, int job, int inputs) : plan(plan), facts(shared_facts()) {
     extern __shared__ uint4 tile_memory[];
-    if (threadIdx.x == 0) {
-      const int slab = plan.band_slabs.split(job);
-      facts.index = plan.tiles.split(job);
-      facts.first_column = int64_t{job * plan.band_slabs.value() + slab} * pitch();
-      facts.start = first_row() * plan.segments.width + facts.first_column;
-      facts.rows = lesser(plan.segments.rows - first_row(), plan.tile_rows);
-      facts.columns = lesser(plan.segments.width - facts.first_column, pitch());
-      facts.zero = 0;
+    run = thread = threadIdx.x + (job < 0);  // see TileFacts::zero
+    column = plan.pitch.split(run);
+    const int slab = plan.band_slabs.split(job), index = early.index = plan.tiles.split(job);
+    if (plan.edges) {
+      // If the compiler knew that all threads read the same, it would wait here to move it to a register that they
+      // share.
+      const Edge* edges = plan.edges + index + (run >= plan.runs);
+      early.top = edges[0], early.bottom = edges[1];
+    } else {
+      early.top = Edge::uncrossed(0, has_valid_ends(plan.segments)),
+      early.bottom = Edge::uncrossed(plan.segments.count, true);
     }
+    const int64_t row = int64_t{index} * plan.tile_rows;
+    early.first_column = int64_t{job * plan.band_slabs.value() + slab} * pitch();
+    early.start = row * plan.segments.width + early.first_column;
+    early.rows = lesser(plan.segments.rows - row, plan.tile_rows);
+    early.columns = lesser(plan.segments.width - early.first_column, pitch());
     values = reinterpret_cast<A*>(tile_memory);
     marks = reinterpret_cast<uint8_t*>(values + inputs * size());
-#pragma unroll 1
-    for (int i = threadIdx.x; i < plan.runs * kMarkPitch / 16; i += plan.threads)
-      reinterpret_cast<uint4*>(marks)[i] = {};
-    __syncthreads();
-    run = thread = threadIdx.x + facts.zero;
-    column = plan.pitch.split(run);
   }
 
   __device__ static TileFacts& shared_facts() {
@@ -190,7 +193,7 @@ struct Tile {
   __device__ int size() const { return plan.threads * kRows; }
   __device__ int64_t first_row() const { return int64_t{facts.index} * plan.tile_rows; }
 
-  // These need a barrier after `mark`. How many sequences, from the top edge's on, end in this tile.
+  // How many sequences, from the top edge's on, end in this tile.
   __device__ uint32_t endings() const { return facts.bottom.sequence - facts.top.sequence; }
   __device__ const int64_t* offsets() const { return plan.segments.offsets + facts.top.sequence; }
 
@@ -207,26 +210,24 @@ struct Tile {
   __device__ int64_t place_in(int64_t row) const { return row * plan.segments.width + facts.first_column + column; }
   __device__ A& at(int row) const { return values[row * pitch() + column]; }
 
-  // Finds the edges, marks where sequences end, and returns this thread's part of whether the offsets are good. Between
-  // them the tiles check every offset, since even among bad ones a later row never finds an earlier sequence.
+  // Marks where sequences end, and returns this thread's part of whether the offsets are good. Between them the tiles
+  // check every offset, since even among bad ones a later row never finds an earlier sequence. For the whole block.
   __device__ bool mark() const {
-    Edge upper, lower;
-    if (plan.edges) {
-      upper = plan.edges[facts.index], lower = plan.edges[facts.index + 1];
-    } else {
-      upper = Edge::uncrossed(0, has_valid_ends(plan.segments)), lower = Edge::uncrossed(plan.segments.count, true);
-    }
-    if (thread == 0) facts.top = upper, facts.bottom = lower;
-    bool valid = upper.is_valid() & lower.is_valid();
-    const int64_t* entries = plan.segments.offsets + upper.sequence;
-    const uint32_t start = first_row() + 1, count = lower.sequence - upper.sequence;
 #pragma unroll 1
-    for (uint32_t i = kBatch * (plan.threads + thread); i < count && !(plan.tune & 1); i += kBatch * plan.threads) prefetch(entries + i);
+    for (int i = thread; i < plan.runs * kMarkPitch / 16; i += plan.threads) reinterpret_cast<uint4*>(marks)[i] = {};
+    __syncthreads();
+    if (thread == 0) facts = early;
+    bool valid = early.top.is_valid() & early.bottom.is_valid();
+    const int64_t* entries = plan.segments.offsets + early.top.sequence;
+    const uint32_t start = uint32_t{1} * early.index * plan.tile_rows + 1,
+                   count = early.bottom.sequence - early.top.sequence;
+#pragma unroll 1
+    for (uint32_t i = plan.threads + kBatch * thread; i < count; i += kBatch * plan.threads) prefetch(entries + i);
     const auto fetch = [&](uint32_t i) { return longlong2{__ldg(entries + i), __ldg(entries + i + 1)}; };
     in_batches(thread, plan.threads, count, fetch, [&](uint32_t, longlong2 bounds) {
       valid &= bounds.x <= bounds.y;
       const uint32_t row = static_cast<uint32_t>(bounds.y) - start;
-      if (bounds.x < bounds.y && row < facts.rows) marks[row + row / kRows * (kMarkPitch - kRows)] = 1;
+      if (bounds.x < bounds.y && row < early.rows) marks[row + row / kRows * (kMarkPitch - kRows)] = 1;
     });
     return valid;
   }
