@@ -38,19 +38,16 @@ __global__ void __maxnreg__(40) pool_tiles(const __grid_constant__ Tiling plan, 
     partials.heads[tile.place_in(tile.facts.index)] = {
         valid && count > 0 && tile.facts.top.is_crossed() ? tile.at(tile.bounds_of(0).end - 1) : not_a_number<A>()};
   }
-  with_type<A>(plan.type, [&](auto type) {
-    using T = decltype(type);
-    T* column = static_cast<T*>(out) + tile.place_in(tile.facts.top.sequence);
-    const A fallback = valid ? pooling.pad_value : not_a_number<A>();
-    const auto fetch = [&](uint32_t i) { return tile.bounds_of(i); };
-    in_batches(tile.run, plan.runs, count, fetch, [&](uint32_t i, Bounds bounds) {
-      A value = fallback;
-      if (valid && bounds.begin != bounds.end) {
-        value = tile.at(bounds.end - 1);
-        if (pooling.divides()) value = pooling.divided(value, static_cast<uint32_t>(bounds.end) - bounds.begin);
-      }
-      column[i * plan.segments.width] = narrow<T>(value);
-    });
+  char* column = tile.elements().at(out, tile.place_in(tile.facts.top.sequence));
+  const A fallback = valid ? pooling.pad_value : not_a_number<A>();
+  const auto fetch = [&](uint32_t i) { return tile.bounds_of(i); };
+  in_batches(tile.run, plan.runs, count, fetch, [&](uint32_t i, Bounds bounds) {
+    A value = fallback;
+    if (valid && bounds.begin != bounds.end) {
+      value = tile.at(bounds.end - 1);
+      if (pooling.divides()) value = pooling.divided(value, static_cast<uint32_t>(bounds.end) - bounds.begin);
+    }
+    tile.elements().store(value, column + i * plan.row_bytes);
   });
 }
 
@@ -62,9 +59,8 @@ __global__ void __launch_bounds__(kLongThreads)
   const auto store = [&](const Edge& edge, int64_t column, Summary summary) {
     const int64_t* offsets = plan.segments.offsets + edge.sequence;
     const A value = pooling.divides() ? pooling.divided(summary.value, offsets[1] - offsets[0]) : summary.value;
-    with_type<A>(plan.type, [&](auto type) {
-      static_cast<decltype(type)*>(out)[edge.sequence * width.value() + column] = narrow<decltype(type)>(value);
-    });
+    const AnyFloat<A> elements{plan.type};
+    elements.store(value, elements.at(out, edge.sequence * width.value() + column));
   };
   if (blockIdx.x < long_blocks.count) return summarise_long_sequence(plan, partials, long_blocks, store);
   const int64_t place = int64_t{blockIdx.x - long_blocks.count} * kLongThreads + threadIdx.x;

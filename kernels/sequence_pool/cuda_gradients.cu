@@ -12,11 +12,8 @@ namespace {
 template <class Tile>
 __device__ __forceinline__ void prefetch_pooled(const Tile& tile, const void* pooled) {
   if (!tile.has_column()) return;
-  const int64_t bytes = tile.plan.type == ElementType::kFloat16 || tile.plan.type == ElementType::kBFloat16
-                            ? 2
-                            : sizeof(typename Tile::A);
-  const int64_t step = tile.plan.runs * tile.plan.segments.width * bytes;
-  const char* address = static_cast<const char*>(pooled) + tile.place_in(tile.facts.top.sequence + tile.run) * bytes;
+  const int64_t step = tile.plan.runs * tile.plan.row_bytes;
+  const char* address = tile.elements().at(pooled, tile.place_in(tile.facts.top.sequence + tile.run));
   const uint32_t count = tile.endings() + tile.facts.bottom.is_crossed();
 #pragma unroll 1
   for (uint32_t i = tile.run; i < count; i += tile.plan.runs, address += step) prefetch(address);
@@ -28,28 +25,27 @@ __device__ __forceinline__ void hand_to_pieces(const Tile& tile, SequencePooling
   using A = typename Tile::A;
   constexpr int kRows = Tile::kRows;
   if (!tile.has_column()) return;
-  with_type<A>(tile.plan.type, [&](auto type) {
-    using T = decltype(type);
-    struct Item {
-      Bounds bounds;
-      T value;
-    };
-    const T* column = static_cast<const T*>(pooled) + tile.place_in(tile.facts.top.sequence);
-    const uint32_t endings = tile.endings();
-    const auto fetch = [&](uint32_t i) { return Item{tile.bounds_of(i), column[i * tile.plan.segments.width]}; };
-    const auto hand_over = [&](uint32_t i, Item item) {
-      int begin = i == 0 ? 0 : item.bounds.begin, end = i == endings ? tile.facts.rows : item.bounds.end;
-      if (endings == 0) begin = tile.run * kRows, end = begin + kRows;
-      if (begin >= end) return;
-      A value = widen(item.value);
-      if (pooling.divides()) value = pooling.divided(value, tile.length_of(i));
-      tile.at(end - 1) = value;
+  struct Item {
+    Bounds bounds;
+    Word<A> bits;
+  };
+  const char* column = tile.elements().at(pooled, tile.place_in(tile.facts.top.sequence));
+  const uint32_t endings = tile.endings();
+  const auto fetch = [&](uint32_t i) {
+    return Item{tile.bounds_of(i), tile.elements().load(column + i * tile.plan.row_bytes)};
+  };
+  const auto hand_over = [&](uint32_t i, Item item) {
+    int begin = i == 0 ? 0 : item.bounds.begin, end = i == endings ? tile.facts.rows : item.bounds.end;
+    if (endings == 0) begin = tile.run * kRows, end = begin + kRows;
+    if (begin >= end) return;
+    A value = tile.elements().widened(item.bits);
+    if (pooling.divides()) value = pooling.divided(value, tile.length_of(i));
+    tile.at(end - 1) = value;
 #pragma unroll 1
-      for (int row = begin / unsigned{kRows} * kRows + kRows; row < end; row += kRows) tile.at(row - 1) = value;
-    };
-    // Within one sequence, each thread fetches for itself.
-    in_batches(endings == 0 ? 0 : tile.run, tile.plan.runs, endings + tile.facts.bottom.is_crossed(), fetch, hand_over);
-  });
+    for (int row = begin / unsigned{kRows} * kRows + kRows; row < end; row += kRows) tile.at(row - 1) = value;
+  };
+  // Within one sequence, each thread fetches for itself.
+  in_batches(endings == 0 ? 0 : tile.run, tile.plan.runs, endings + tile.facts.bottom.is_crossed(), fetch, hand_over);
 }
 
 // Moves each piece's value to the last of its rows that has a bit in `chosen`, and clears the other rows.

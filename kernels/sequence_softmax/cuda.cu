@@ -32,9 +32,9 @@ struct Softmax {
     });
     memory.head_maximum = maximum;
     run.down([&](int row, A old, A& slot, bool first, bool) {
-      if (first && row > 0) maximum = old;
+      if (first && row > 0) maximum = old, sum = 0;
       memory.powers[row] = exp_nonpositive(memory.powers[row] - maximum);
-      slot = sum = first ? memory.powers[row] : sum + memory.powers[row];
+      slot = sum += memory.powers[row];
     });
     memory.tail_maximum = maximum;
     pieces = {{memory.head_maximum, run[run.head_end()]}, {maximum, sum}};

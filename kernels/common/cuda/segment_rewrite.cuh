@@ -25,9 +25,6 @@ struct Exchange : Partials<Summary> {
   int* put_off;     // how many jobs, less one, and then which
 };
 
-template <class A>
-using Word = std::conditional_t<sizeof(A) == 8, uint64_t, uint32_t>;
-
 template <class A, class Summary>
 struct Words {
   static constexpr int kCount = sizeof(Summary) / sizeof(A);

@@ -1,86 +1,69 @@
 // Moves a tile between a tensor and shared memory: in packs where it can, and otherwise each thread its own run.
 #pragma once
 
-#include "common/cuda/pack.cuh"
 #include "common/cuda/segment_tiles.cuh"
 
 namespace ort_ops::cuda::ragged {
 
-template <class T>
-struct alignas(16) WidePack {
-  Wide<T> values[kPackSize<T>];
+constexpr int kHalfPackSize = kPackSize<Float16>;
+
+struct alignas(16) WidenedPack {
+  float values[kHalfPackSize];
 };
 
 // Calls `whole(slot, address)` for this thread's packs, with their places in the tile and in the tensor. For its other
 // elements it calls `use(slot, address, fetch(slot, address))`.
-template <class T, class Tile, class Whole, class Fetch, class Use>
-__device__ __forceinline__ void for_my_share(const Tile& tile, const TileFacts& facts, T* tensor, Whole whole,
+template <class Tile, class Whole, class Fetch, class Use>
+__device__ __forceinline__ void for_my_share(const Tile& tile, const TileFacts& facts, const void* tensor, Whole whole,
                                              Fetch fetch, Use use) {
-  constexpr int kSize = kPackSize<T>;
   const Tiling& plan = tile.plan;
+  const auto elements = tile.elements();
   const int64_t width = plan.segments.width;
-  const int size = facts.rows * tile.pitch();
-  tensor += facts.start;
+  const int size = facts.rows * tile.pitch(), pack_size = elements.pack_size();
   int row, column, singles;
   if (plan.in_packs) {
-    row = tile.thread * kSize, column = plan.pitch.split(row);
-    T* address = tensor + row * width + column;
-    const int64_t step = plan.runs * kSize * width;
-    const int end = column < facts.columns ? size : 0;
+    row = tile.thread * pack_size, column = plan.pitch.split(row);
+    char* address = elements.at(tensor, facts.start + row * width + column);
+    const int last = column < facts.columns ? size - pack_size : -1;
 #pragma unroll 1
-    for (int slot = tile.thread * kSize; slot + kSize <= end; slot += plan.threads * kSize, address += step) {
+    for (int slot = tile.thread * pack_size; slot <= last;
+         slot += plan.threads * pack_size, address += plan.pack_step) {
       whole(slot, address);
     }
-    if (tile.thread >= size % unsigned{kSize}) return;
+    if (tile.thread >= (size & (pack_size - 1))) return;
     row = size - 1 - tile.thread, column = plan.pitch.split(row), singles = 1;
   } else {
     row = tile.run * Tile::kRows, column = tile.column;
     singles = column < facts.columns ? greater(lesser(facts.rows - row, Tile::kRows), 0) : 0;
   }
   const int slot = row * tile.pitch() + column;
-  tensor += row * width + column;
+  char* address = elements.at(tensor, facts.start + row * width + column);
   in_batches(
-      0, 1, singles, [&](uint32_t i) { return fetch(slot + i * tile.pitch(), tensor + i * width); },
-      [&](uint32_t i, auto fetched) { use(slot + i * tile.pitch(), tensor + i * width, fetched); });
+      0, 1, singles, [&](uint32_t i) { return fetch(slot + i * tile.pitch(), address + i * plan.row_bytes); },
+      [&](uint32_t i, auto fetched) { use(slot + i * tile.pitch(), address + i * plan.row_bytes, fetched); });
 }
-
-// Starts copies of packs into shared memory.
-template <class A>
-struct PackCopier {
-  A* values;
-#if __CUDA_ARCH__ >= 800
-  uint32_t base = __cvta_generic_to_shared(values);
-
-  __device__ void operator()(int slot, const void* from) const {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(base + slot * uint32_t{sizeof(A)}), "l"(from)
-                 : "memory");
-  }
-#else
-  __device__ void operator()(int slot, const void* from) const {
-    *reinterpret_cast<uint4*>(values + slot) = __ldg(static_cast<const uint4*>(from));
-  }
-#endif
-};
 
 // Loading takes two calls, so that other work can go between them. A barrier must follow.
 template <class Tile, class A>
 __device__ __forceinline__ void start_loading(const Tile& tile, const void* tensor, A* values) {
-  with_type<A>(tile.plan.type, [&](auto type) {
-    using T = decltype(type);
-    const PackCopier<A> copier{values};
-    // One thread asks for each 64 bytes, and never of the last tile, which may be short.
-    const bool looks_ahead =
-        tile.plan.ahead && tile.thread % 4 == 0 && tile.early.index + tile.plan.ahead + 1 < tile.plan.tiles.value();
-    const int64_t ahead = int64_t{tile.plan.ahead} * tile.plan.tile_rows * tile.plan.segments.width;
-    for_my_share(
-        tile, tile.early, static_cast<const T*>(tensor),
-        [&](int slot, const T* address) {
-          copier(slot, address);
-          if (looks_ahead) prefetch(address + ahead);
-        },
-        [](int, const T* address) { return *address; },
-        [&](int slot, const T*, T value) { values[slot] = widen(value); });
-  });
+  const Tiling& plan = tile.plan;
+  // One thread asks the cache for each 64 bytes of a later tile, but not of the last, which may be short.
+  const bool looks_ahead = tile.thread % 4 == 0 && tile.early.index + plan.tiles_ahead + 1 < plan.tiles.value();
+#if __CUDA_ARCH__ >= 800
+  const uint32_t base = __cvta_generic_to_shared(values);
+#endif
+  const auto start_copy = [&](int slot, const char* address) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(base + slot * uint32_t{sizeof(A)}), "l"(address)
+                 : "memory");
+#else
+    *reinterpret_cast<uint4*>(values + slot) = __ldg(reinterpret_cast<const uint4*>(address));
+#endif
+    if (looks_ahead) prefetch(address + plan.bytes_ahead);
+  };
+  for_my_share(
+      tile, tile.early, tensor, start_copy, [&](int, const char* address) { return tile.elements().load(address); },
+      [&](int slot, const char*, Word<A> bits) { values[slot] = tile.elements().widened(bits); });
 }
 
 // A pack of a half type has arrived in the first half of its place, and is widened there.
@@ -89,20 +72,16 @@ __device__ __forceinline__ void finish_loading(const Tile& tile, A* values) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
-  if (!tile.plan.in_packs) return;
-  with_type<A>(tile.plan.type, [&](auto type) {
-    using T = decltype(type);
-    constexpr int kSize = kPackSize<T>;
-    if constexpr (sizeof(T) == 2) {
+  if (!tile.plan.in_packs || !tile.elements().is_half()) return;
+  const int last = tile.early.rows * tile.pitch() - kHalfPackSize;
+  tile.elements().with_half([&](auto half) {
 #pragma unroll 1
-      for (int slot = tile.thread * kSize; slot + kSize <= tile.early.rows * tile.pitch();
-           slot += tile.plan.threads * kSize) {
-        const auto pack = bit_cast<Pack<T>>(*reinterpret_cast<const uint4*>(values + slot));
-        WidePack<T> wide;
+    for (int slot = tile.thread * kHalfPackSize; slot <= last; slot += tile.plan.threads * kHalfPackSize) {
+      const auto pack = bit_cast<Pack<decltype(half)>>(*reinterpret_cast<const uint4*>(values + slot));
+      WidenedPack wide;
 #pragma unroll
-        for (int k = 0; k < kSize; ++k) wide.values[k] = widen(pack.get(k));
-        *reinterpret_cast<WidePack<T>*>(values + slot) = wide;
-      }
+      for (int i = 0; i < kHalfPackSize; ++i) wide.values[i] = widen(pack.get(i));
+      *reinterpret_cast<WidenedPack*>(values + slot) = wide;
     }
   });
 }
@@ -123,16 +102,19 @@ template <class Tile>
 __device__ __forceinline__ void store_tile(const Tile& tile, void* tensor) {
   using A = typename Tile::A;
   __syncthreads();
-  with_type<A>(tile.plan.type, [&](auto type) {
-    using T = decltype(type);
-    const auto store_pack = [&](int slot, T* address) {
-      const WidePack<T> wide = *reinterpret_cast<const WidePack<T>*>(tile.values + slot);
-      Pack<T>::rounded(wide.values).template store<Caching::kStreaming>(address);
-    };
-    for_my_share(
-        tile, tile.facts, static_cast<T*>(tensor), store_pack, [&](int slot, T*) { return tile.values[slot]; },
-        [](int, T* address, A value) { *address = narrow<T>(value); });
-  });
+  const auto store_pack = [&](int slot, char* address) {
+    uint4 pack;
+    if (tile.elements().is_half()) {
+      const WidenedPack wide = *reinterpret_cast<const WidenedPack*>(tile.values + slot);
+      tile.elements().with_half([&](auto half) { pack = bit_cast<uint4>(Pack<decltype(half)>::rounded(wide.values)); });
+    } else {
+      pack = *reinterpret_cast<const uint4*>(tile.values + slot);
+    }
+    __stcs(reinterpret_cast<uint4*>(address), pack);
+  };
+  for_my_share(
+      tile, tile.facts, tensor, store_pack, [&](int slot, char*) { return tile.values[slot]; },
+      [&](int, char* address, A value) { tile.elements().store(value, address); });
 }
 
 // What bad offsets give.

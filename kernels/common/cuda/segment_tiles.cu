@@ -56,7 +56,9 @@ Tiling::Tiling(const Segments& segments, ElementType type, int run_rows, std::in
   tiles = tile_count, jobs = job_count;
   in_packs = slabs == 1 || segments.width * bytes_of(type) % sizeof(uint4) == 0;
   for (const void* tensor : tensors) in_packs &= is_aligned(tensor);
-  ahead = (getenv("A") ? atoi(getenv("A")) : kJobsAhead) / band_slabs.value();
+  row_bytes = segments.width * bytes_of(type), pack_step = runs * sizeof(uint4) * segments.width;
+  tiles_ahead = (getenv("A") ? atoi(getenv("A")) : kJobsAhead) / band_slabs.value();
+  bytes_ahead = tiles_ahead * tile_rows * row_bytes;
 }
 
 void Tiling::prepare(Cuda& call, int64_t* blank, int64_t words) {

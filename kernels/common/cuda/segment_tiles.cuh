@@ -5,6 +5,7 @@
 // Tiles hold wide values, so one kernel serves float32 and both half types.
 #pragma once
 
+#include "common/cuda/any_float.cuh"
 #include "common/cuda/device.cuh"
 #include "common/cuda/offsets.cuh"
 
@@ -50,19 +51,12 @@ struct Tiling {
   Divisor<int> tiles, band_slabs;
   int jobs;
   bool in_packs;
-  int ahead;                    // tiles from the one that a block loads to the one that it asks the cache to fetch
+  int64_t row_bytes, pack_step;  // the second from one of a thread's packs to the next
+  // From the tile that a block loads to the one that it asks the cache for.
+  int tiles_ahead;
+  int64_t bytes_ahead;
   const Edge* edges = nullptr;  // one more than there are tiles; null for a lone tile
 };
-
-// Calls `body(T{})` for the type that the tensors have.
-template <class A, class Body>
-__device__ __forceinline__ void with_type(ElementType type, Body body) {
-  if (sizeof(A) == 8 || type == ElementType::kFloat32) {
-    body(A{});
-  } else if constexpr (sizeof(A) == 4) {
-    type == ElementType::kFloat16 ? body(Float16{}) : body(BFloat16{});
-  }
-}
 
 constexpr int kBatch = 4;
 
@@ -189,6 +183,7 @@ struct Tile {
   }
 
   __device__ bool has_column() const { return column < facts.columns; }
+  __device__ AnyFloat<A> elements() const { return {plan.type}; }
   __device__ int pitch() const { return plan.pitch.value(); }
   __device__ int size() const { return plan.threads * kRows; }
   __device__ int64_t first_row() const { return int64_t{facts.index} * plan.tile_rows; }
