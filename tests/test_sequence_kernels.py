@@ -13,7 +13,7 @@ from tests import support
 from tests.test_kernels import FLOATS, bind, check, lengths_of, node_session, offsets_of, raises, randoms, run, wide
 
 KINDS = ["even", "ones", "giant", "skewed", "sparse", "geometric"]
-WIDTHS = [1, 2, 3, 8, 17, 33, 40, 41, 72, 257, 520]
+WIDTHS = [1, 2, 3, 8, 17, 33, 40, 41, 72, 257, 264]
 LINEAR_MODES = ["sum", "mean", "sqrt", "first", "last"]
 
 
@@ -72,9 +72,9 @@ def check_all(device, dtype, lengths, width, **options):
     indirect=["device_backend"],
 )
 def test_lengths_and_widths(device, kind, width):
-    """The types take turns. On the CPU a block holds 32,768 values, and on CUDA a long sequence has 16 tiles."""
+    """The types take turns. On the CPU a block holds 32,768 values, and on CUDA a long sequence has 32 tiles."""
     turn = KINDS.index(kind) + WIDTHS.index(width)
-    rows = 70_000 // min(width, 256) if device == "cpu" else 320_000 // min(width, 64)
+    rows = 70_000 // min(width, 256) if device == "cpu" else max(600_000 // width, 9000)
     check_all(device, FLOATS[turn % 4], lengths_of(kind, rows), width, shift=int(turn % 5 == 0))
 
 
@@ -99,7 +99,7 @@ def test_every_mode_by_hand_and_without_rows(backend):
         assert (len(found["softmax"]), len(found["repeat"])) == (len(rows), 0)
 
 
-@pytest.mark.parametrize(("width", "length"), [(1, 70_001), (8, 20_001), (33, 6001)])
+@pytest.mark.parametrize(("width", "length"), [(1, 70_001), (8, 20_001), (33, 10_001)])
 def test_special_values_anywhere_in_a_long_sequence(device, width, length):
     """Each sequence has its own, far from its start: ties, NaN, infinity, a huge score, and nothing but -inf."""
     x = np.tile(randoms(np.float32, (length, width))[0], (6, 1, 1))

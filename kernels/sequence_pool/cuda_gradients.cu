@@ -39,7 +39,8 @@ __device__ __forceinline__ void hand_to_pieces(const Tile& tile, SequencePooling
     if (endings == 0) begin = tile.run * kRows, end = begin + kRows;
     if (begin >= end) return;
     A value = tile.elements().widened(item.bits);
-    if (pooling.divides()) value = pooling.divided(value, tile.length_of(i));
+    if (pooling.divides())
+      value = pooling.divided(value, i == 0 || i == endings ? static_cast<A>(tile.length_of(i)) : end - begin);
     tile.at(end - 1) = value;
 #pragma unroll 1
     for (int row = begin / unsigned{kRows} * kRows + kRows; row < end; row += kRows) tile.at(row - 1) = value;
@@ -84,7 +85,7 @@ __global__ void __maxnreg__(40)
       });
     }
   } else {
-    fill_with_nan(tile);
+    fill_tile(tile, not_a_number<A>());
   }
   store_tile(tile, out);
 }
@@ -92,6 +93,7 @@ __global__ void __maxnreg__(40)
 template <class A>
 struct MaxGradient {
   static constexpr int kInputs = 1, kRows = kRunRows<A>, kRegisters = sizeof(A) == 8 ? 96 : 48;
+  static constexpr bool kIsSparse = true;
   using Tile = ragged::Tile<A, kRows>;
   using Summary = Leader<A, Word<A>>;  // its place is the number of a run
 
@@ -100,6 +102,10 @@ struct MaxGradient {
   void* out;
 
   __device__ static Word<A> number(const Tile& tile) { return Word<A>(tile.facts.index) * tile.plan.runs + tile.run; }
+
+  __device__ static bool reaches(const Tile& tile, Summary whole) {
+    return whole.place == Word<A>(tile.early.index) * tile.plan.runs + tile.run;
+  }
 
   // Returns a bit for each row that beats all before it in its piece.
   __device__ uint64_t summarise(const Tile& tile, const Run<A, kRows>& run, Pieces<Summary>& pieces) const {

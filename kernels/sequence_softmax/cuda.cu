@@ -11,6 +11,7 @@ namespace {
 template <class A>
 struct Softmax {
   static constexpr int kInputs = 1, kRows = kRunRows<A>, kRegisters = sizeof(A) == 8 ? 96 : 64;
+  static constexpr bool kIsSparse = false;
   using Tile = ragged::Tile<A, kRows>;
   using Summary = PowerSum<A>;
 
@@ -55,6 +56,7 @@ struct Softmax {
 template <class A>
 struct SoftmaxGradient {
   static constexpr int kInputs = 2, kRows = kRunRows<A, kInputs>, kRegisters = sizeof(A) == 8 ? 96 : 64;
+  static constexpr bool kIsSparse = false;
   using Tile = ragged::Tile<A, kRows>;
   using Summary = PartialSum<A>;
 

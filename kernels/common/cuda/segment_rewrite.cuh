@@ -8,6 +8,7 @@
 //   Tile, Summary (made of words the size of a value), inputs[kInputs], out and kRegisters
 //   Memory summarise(tile, run, pieces)   fills in the summaries of the run's head and tail
 //   finish(tile, run, memory, pieces)     gets those of their whole sequences, and leaves the results in the tile
+//   kIsSparse, and then reaches(tile, summary): whether this thread's run gives more than zeros
 #pragma once
 
 #include "common/cuda/segment_staging.cuh"
@@ -128,13 +129,29 @@ __global__ void __launch_bounds__(kLongThreads)
   });
 }
 
+// Whether a tile within one long sequence gives only zeros, and so need not be read again. For the whole block.
+template <class Operator, class Tile, class Summary>
+__device__ __forceinline__ bool is_all_zeros(const Tile& tile, const Exchange<Summary>& exchange) {
+  if constexpr (Operator::kIsSparse) {
+    const TileFacts& facts = tile.early;
+    if (!facts.top.is_long() || facts.top.sequence != facts.bottom.sequence) return false;
+    if (tile.thread == 0) tile.facts = facts;
+    const int64_t row = facts.top.first_tile / kLongTiles * tile.plan.segments.width + facts.first_column;
+    return !__syncthreads_or(tile.column < facts.columns &&
+                             Operator::reaches(tile, exchange.wholes[row + tile.column]));
+  }
+  return false;
+}
+
 template <class Operator>
 __device__ __forceinline__ void rewrite_tile(const Tiling& plan, const Operator& op,
                                              const Exchange<typename Operator::Summary>& exchange, int job,
                                              bool is_second) {
   const typename Operator::Tile tile(plan, job, Operator::kInputs);
   if (tile.early.columns <= 0) return;
-  if (load_tile(tile, op.inputs)) {
+  if (is_second && is_all_zeros<Operator>(tile, exchange)) {
+    fill_tile(tile, 0);
+  } else if (load_tile(tile, op.inputs)) {
     const auto run = tile.my_run();
     Pieces<typename Operator::Summary> pieces;
     const auto memory = op.summarise(tile, run, pieces);
@@ -144,7 +161,7 @@ __device__ __forceinline__ void rewrite_tile(const Tiling& plan, const Operator&
     }
     op.finish(tile, run, memory, pieces);
   } else {
-    fill_with_nan(tile);
+    fill_tile(tile, not_a_number<float>());
   }
   store_tile(tile, op.out);
 }
@@ -190,6 +207,7 @@ void rewrite_segments(Cuda& call, const Segments& segments, const Operator& op,
   if (plan.tiles.value() == 1) return;
   if (long_blocks.count > 0)
     call.launch(summarise_long_sequences<Summary>, long_blocks.count, kLongThreads, plan, exchange, long_blocks);
+  plan.tiles_ahead = plan.tiles.value();  // none, since the later tiles are done by then
   int resident = 0;
   Cuda::check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, plan.threads, shared_bytes));
   call.launch_with_shared(kernel, lesser(plan.jobs, resident * Cuda::processors()), plan.threads, shared_bytes, plan,

@@ -48,7 +48,7 @@ template <class Tile, class A>
 __device__ __forceinline__ void start_loading(const Tile& tile, const void* tensor, A* values) {
   const Tiling& plan = tile.plan;
   // One thread asks the cache for each 64 bytes of a later tile, but not of the last, which may be short.
-  const bool looks_ahead = tile.thread % 4 == 0 && tile.early.index + plan.tiles_ahead + 1 < plan.tiles.value();
+  const bool looks_ahead = tile.thread % 4 == 0 && tile.early.index + 1 < plan.tiles.value() - plan.tiles_ahead;
 #if __CUDA_ARCH__ >= 800
   const uint32_t base = __cvta_generic_to_shared(values);
 #endif
@@ -117,11 +117,10 @@ __device__ __forceinline__ void store_tile(const Tile& tile, void* tensor) {
       [&](int, char* address, A value) { tile.elements().store(value, address); });
 }
 
-// What bad offsets give.
 template <class Tile>
-__device__ __forceinline__ void fill_with_nan(const Tile& tile) {
+__device__ __forceinline__ void fill_tile(const Tile& tile, typename Tile::A value) {
 #pragma unroll 1
-  for (int i = tile.thread; i < tile.size(); i += tile.plan.threads) tile.values[i] = not_a_number<typename Tile::A>();
+  for (int i = tile.thread; i < tile.size(); i += tile.plan.threads) tile.values[i] = value;
 }
 
 }  // namespace ort_ops::cuda::ragged

@@ -57,7 +57,7 @@ Tiling::Tiling(const Segments& segments, ElementType type, int run_rows, std::in
   in_packs = slabs == 1 || segments.width * bytes_of(type) % sizeof(uint4) == 0;
   for (const void* tensor : tensors) in_packs &= is_aligned(tensor);
   row_bytes = segments.width * bytes_of(type), pack_step = runs * sizeof(uint4) * segments.width;
-  tiles_ahead = (getenv("A") ? atoi(getenv("A")) : kJobsAhead) / band_slabs.value();
+  tiles_ahead = kJobsAhead / band_slabs.value();
   bytes_ahead = tiles_ahead * tile_rows * row_bytes;
 }
 

@@ -14,7 +14,7 @@ namespace ort_ops::cuda::ragged {
 constexpr int kMostTileThreads = 320;
 
 // A sequence is long if its first and last tile are at least this far apart.
-constexpr int kLongTiles = 16;
+constexpr int kLongTiles = 32;
 
 // The rows in a run. With 33, neighbouring threads use neighbouring banks of shared memory at every width.
 template <class A, int kInputs = 1>
