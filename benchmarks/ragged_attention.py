@@ -33,7 +33,7 @@ class Block:
 
 def ragged_model() -> onnx.ModelProto:
     g = ort_ops.Builder()
-    shapes = [["sequences", WIDTH], ["rows", WIDTH], ["rows", WIDTH], [WIDTH, 1]]
+    shapes: list[list[int | str]] = [["sequences", WIDTH], ["rows", WIDTH], ["rows", WIDTH], [WIDTH, 1]]
     state, keys, values, direction = (
         g.input(name, "float32", shape) for name, shape in zip(LEAVES, shapes, strict=True)
     )

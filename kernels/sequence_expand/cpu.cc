@@ -1,4 +1,4 @@
-#include "common/cpu/device.h"
+#include "common/cpu/loops.h"
 #include "common/registry.h"
 #include "sequence_expand/operator.h"
 

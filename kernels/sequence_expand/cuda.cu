@@ -1,4 +1,4 @@
-#include "common/cuda/device.cuh"
+#include "common/cuda/loops.cuh"
 #include "common/registry.h"
 #include "sequence_expand/operator.h"
 

@@ -49,7 +49,11 @@ struct SequenceExpandGrad {
     const Segments segments = segments_of(d_out, offsets, Device::kIsHost);
     const Shape shape = d_out.shape_with_rows(segments.count);
     T* dx = call.template output<T>(0, shape);
-    if (element_count(shape) > 0) pool(call, segments, {}, d_out.data<T>(), dx);
+    if (element_count(shape) == 0) return;
+    // On narrow rows, pooling gives up some speed at even lengths to be proof against skew. It wins on tiny sequences.
+    constexpr int64_t kTinyRows = 8;
+    if (segments.rows / segments.count < kTinyRows) return pool(call, segments, {}, d_out.data<T>(), dx);
+    sum_segments(call, segments, d_out.data<T>(), dx);
   }
 };
 
