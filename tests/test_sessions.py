@@ -1,5 +1,6 @@
 """Choosing back ends, and what a session does when things go wrong."""
 
+import ctypes
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,9 @@ import onnxruntime as ort
 import pytest
 
 import ort_ops
+from ort_ops.ops.index_add import index_add
 from ort_ops.runtime import backends, libraries
+from ort_ops.runtime.gpu import driver
 from tests.support import open_session, parse, run
 
 CPU = ["CPUExecutionProvider"]
@@ -164,3 +167,15 @@ def test_a_failing_operator_with_a_bound_output_is_an_error(backend):
     binding.bind_output("out", "cpu", 0, np.float64, out.shape, out.ctypes.data)
     with pytest.raises(Exception, match=r"Y has shape \[3, 1\]" if backend != "standard" else "shape"):
         session.run_with_iobinding(binding)
+
+
+def test_scratch_memory_that_the_gpu_lacks_is_an_error(cuda):
+    """The result takes a quarter of the GPU's memory, and the table of offsets behind it more than all."""
+    total = ctypes.c_size_t()
+    driver.call("cuDeviceTotalMem_v2", ctypes.byref(total), 0)
+    g = ort_ops.Builder()
+    out = index_add(g.input("x", "float16", ["n"]), g.input("at", "int64", ["n"]), g.input("rows", "int64", []))
+    session, feeds = ort_ops.session(g.model(out=out), cuda), {"x": np.ones(10**5, np.float16), "at": np.arange(10**5)}
+    with pytest.raises(ort_ops.Error, match="Failed to allocate memory"):
+        session.run(None, {**feeds, "rows": np.array(total.value // 8 + 1)})
+    assert session.run(None, {**feeds, "rows": np.array(10**5)})[0].all()

@@ -88,7 +88,8 @@ struct Api {
   OrtStatus* (*GetTensorTypeAndShape)(const OrtValue*, OrtTensorTypeAndShapeInfo**);
   void* skip_66[2];
   OrtStatus* (*CreateMemoryInfo)(const char*, AllocatorType, int, MemoryType, OrtMemoryInfo**);
-  void* skip_69[6];
+  void* skip_69[5];
+  OrtStatus* (*MemoryInfoGetType)(const OrtMemoryInfo*, AllocatorType*);
   OrtStatus* (*AllocatorAlloc)(Allocator*, size_t, void**);
   OrtStatus* (*AllocatorFree)(Allocator*, void*);
   OrtStatus* (*AllocatorGetInfo)(const Allocator*, const OrtMemoryInfo**);

@@ -11,6 +11,7 @@ from ort_ops.graph.operator import ValueCheck
 from ort_ops.graph.ragged.names import owner
 from ort_ops.graph.value import Value
 from ort_ops.ops.sum_of_squares import sums_of_squares
+from ort_ops.ops.weight_updates import SGD_UPDATE
 from ort_ops.training import optim, status
 from ort_ops.training.layout import LEARNING_RATE, LOSS_SCALE, SCHEDULE_STEPS, STEP, STEPS_AT_SCALE
 
@@ -69,12 +70,16 @@ def advance(
         idioms.size_of(g.inputs[name], 0) for name in batch if g.inputs[name].rank and owner(name, batch) is None
     ]:
         good = good & (g.vector(*rows).sum() > 0)
-    go, scale, others = good, g.constant(1, dtypes.DOUBLE), dict(statistics)
+    go, scale, rescaled = good, g.constant(1, dtypes.DOUBLE), {}
     if is_scaled:
         overflowed = idioms.count(finite.bad) > 0
         go, scale = good & ~overflowed, 1 / state[LOSS_SCALE]
-        others |= _rescaled(state, overflowed)
-    changes = chain.changes(optim.Update(state, names, gradients, squares, scale, state[LEARNING_RATE], go))
-    changes |= {name: g.Where(good, value, state[name]) for name, value in others.items()}
+        rescaled = _rescaled(state, overflowed)
+    update = optim.Update(state, names, gradients, squares, scale, state[LEARNING_RATE], go)
+    changes = chain.changes(update)
+    # old - (old - new): unlike Where, this passes all statistics through the gate in one kernel.
+    replacing = replace(update, go=good).scalars(-1, 1, 1)
+    changes |= {name: SGD_UPDATE(state[name], value, replacing)[0] for name, value in statistics.items()}
+    changes |= {name: g.Where(good, value, state[name]) for name, value in rescaled.items()}
     changes[STEP] = state[STEP] + good.astype(dtypes.INT64)
     return verdict, [check.message for check in checks], changes

@@ -111,9 +111,9 @@ class Stepper:
 def _explained(feeds: Mapping[str, np.ndarray]) -> Iterator[None]:
     try:
         yield
-    except Error:
-        raise
     except Exception as error:  # ONNX Runtime's errors share no narrower base
+        if isinstance(error, Error) and not _NO_MEMORY.search(str(error)):
+            raise
         raise InputError(_explain(str(error), feeds)) from None
 
 

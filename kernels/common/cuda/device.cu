@@ -19,12 +19,22 @@ int Cuda::processors() {
   return count;
 }
 
-// Unlike a plain allocation, this one is tied to the stream: once freed, other streams cannot have it until our
-// kernels are done.
+// An arena's scratch is tied to the stream: once freed, other streams cannot have it until our kernels are done. But
+// that call aborts the process when memory runs out, where a plain allocation reports it.
 void* Cuda::allocate(size_t bytes) {
+  constexpr size_t kWorthChecking = size_t{64} << 20;
+  ort::Allocator* allocator = node_.allocator.get();
   const OrtMemoryInfo* device = nullptr;
-  check(api_, api_.AllocatorGetInfo(node_.allocator.get(), &device));
+  ort::AllocatorType type;
+  check(api_, api_.AllocatorGetInfo(allocator, &device));
+  check(api_, api_.MemoryInfoGetType(device, &type));
+  size_t free = bytes, total = 0;
+  const bool is_arena = type != ort::AllocatorType::kDevice;
+  if (is_arena && bytes >= kWorthChecking) check_cuda(cudaMemGetInfo(&free, &total));
   void* memory = nullptr;
+  if (!is_arena || bytes > free) check(api_, api_.AllocatorAlloc(allocator, bytes, &memory));
+  if (!is_arena) return memory;
+  if (memory) check(api_, api_.AllocatorFree(allocator, memory));
   check(api_, api_.KernelContext_GetScratchBuffer(context_, device, bytes, &memory));
   return memory;
 }

@@ -1,5 +1,6 @@
 """Moves batches to the GPU, and losses back, while it works on the step before."""
 
+import os
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from ort_ops.runtime.state import Feeds, Layout, Outcome, Slot, lay_out
 _LANES = 3  # the host runs ahead by at most two steps
 _LARGE = 1 << 17  # bytes from which a batch goes over its own stream
 _HUGE = 1 << 22  # bytes from which several threads copy an array
-_COPYING_THREADS = 4
+_COPYING_THREADS, _PIECE = min(10, os.cpu_count() or 1), 1 << 20
 
 
 class _Lane:
@@ -101,7 +102,7 @@ class Transfers:
         if array.nbytes < _HUGE:
             target[...] = array
         else:
-            parts = (np.array_split(each.reshape(-1), _COPYING_THREADS) for each in (target, array))
+            parts = (np.array_split(each.reshape(-1), array.nbytes // _PIECE) for each in (target, array))
             list(self._threads.map(np.copyto, *parts))
 
     def deliver(self, batch: Batch) -> None:
