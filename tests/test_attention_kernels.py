@@ -17,7 +17,14 @@ LOWEST, SCALE = float(np.finfo(np.float32).min), 0.25
 BATCH, HEADS = 2, 4
 # Queries, keys, the size of a head of Q and K, and that of V.
 SIZES = [(1, 1, 8, 8), (70, 70, 32, 32), (33, 290, 24, 40), (9, 5, 5, 3)]
-MORE_SIZES = [(128, 128, 32, 32), (257, 257, 64, 64), (200, 131, 128, 128), (65, 65, 80, 80), (40, 40, 136, 136)]
+MORE_SIZES = [
+    (128, 128, 32, 32),
+    (257, 257, 64, 64),
+    (200, 131, 128, 128),
+    (65, 65, 80, 80),
+    (40, 40, 136, 136),
+    (130, 70, 26, 26),
+]
 
 
 def masks(queries, keys, random):
@@ -121,7 +128,7 @@ def test_packed_and_grouped_heads_with_blanks(device_backend, precision):
 
 def test_dropout(device_backend, precision):
     random = np.random.default_rng(6)
-    for sizes in sizes_for(device_backend, precision)[-6:]:
+    for sizes in sizes_for(device_backend, precision)[-7:]:
         arrays, found = {**operands(random, *sizes, kv_heads=2), "Step": np.array(7)}, masks(*sizes[:2], random)
         for name in ("causal", "smooth"):
             compare(device_backend, precision, {**arrays, "Bias": found[name]}, (name, sizes), kv_heads=2, dropout=0.25)

@@ -1,9 +1,13 @@
 """Recognised attention gives the values and gradients of the graph that spelled it out."""
 
+import io
 from collections import Counter
 
 import numpy as np
 import pytest
+import torch
+from torch import nn
+from torch.nn import functional
 
 import ort_ops
 from ort_ops.graph import files
@@ -158,6 +162,7 @@ PATTERNS = {
     "divided-by-scores": (lambda p: p.finish(0.01 / p.scores()), LEFT),
     "one-query-for-the-batch": (lambda p: p.finish(p.scores(p.input(1, "length", WIDTH))), LEFT),
     "unrelated-batch": (lambda p: p.finish(p.scores() + p.input("other", 1, 1, "length")), LEFT),
+    "wide-head": (lambda p: p.g.Softmax(p.tokens(136) @ p.tokens(136).transpose(0, 2, 1)) @ p.tokens(), LEFT),
     "weights-read-twice": (weights_read_twice, LEFT),
 }
 
@@ -208,3 +213,40 @@ def test_the_decomposition_keeps_them_too(name):
 
 def test_a_float64_scale_keeps_its_precision(device_backend):
     check(lambda p: p.finish(p.scores() / 3), FUSED, device_backend, "float64", 1e-12)
+
+
+class Block(nn.Module):
+    """Causal attention, then attention over what is not padding."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, 3 * WIDTH)
+
+    def forward(self, x, kept):
+        for layer, options in [(self.first, {"is_causal": True}), (self.second, {"attn_mask": kept[:, None, None]})]:
+            heads = (part.view(*x.shape[:2], HEADS, SIZE).transpose(1, 2) for part in layer(x).split(WIDTH, 2))
+            x = functional.scaled_dot_product_attention(*heads, **options).transpose(1, 2).reshape(x.shape)
+        return x
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_exported_model_takes_the_step_that_pytorch_takes(device_backend):
+    torch.manual_seed(0)
+    module, file = Block(), io.BytesIO()
+    x, target, kept = (
+        torch.randn(3, 5, WIDTH),
+        torch.randn(3, 5, WIDTH),
+        torch.arange(5) < torch.tensor([[5], [2], [3]]),
+    )
+    axes = {name: {0: "batch", 1: "length"} for name in ("x", "kept")}
+    torch.onnx.export(module, (x, kept), file, input_names=list(axes), dynamic_axes=axes, dynamo=False)
+    assert recognised(file.getvalue())[1]["FusedAttention"] == 2
+    trainer = ort_ops.Trainer(file.getvalue(), device_backend, loss="mse", optimizer="sgd", lr=10.0)
+    batch = {"x": x.numpy(), "kept": kept.numpy(), "target": target.numpy()}
+    optimizer = torch.optim.SGD(module.parameters(), lr=10.0)
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss = functional.mse_loss(module(x, kept), target)
+        loss.backward()
+        optimizer.step()
+        assert float(trainer.step(batch)) == pytest.approx(loss.item(), rel=1e-4)

@@ -1,153 +1,177 @@
-// Attention without tensor cores, for any type, head size and GPU. A warp owns one row and some columns of a result.
-// Its lanes each find the weight of one other row, and then each add up the columns that they hold.
+// Attention without tensor cores, for any type, head size and GPU. A block makes one tile of one head of a result.
 #pragma once
 
-#include "attention/problem.h"
+#include "attention/plain_products.cuh"
+#include "common/exponential.h"
 
 namespace ort_ops::attention::plain {
 
-constexpr int kWarps = 4, kPerLane = 4, kColumns = 32 * kPerLane;
-
-template <class A, class Combine>
-__device__ A across_lanes(A value, const Combine& combine) {
-  for (int distance = 16; distance > 0; distance /= 2) value = combine(value, __shfl_xor_sync(~0u, value, distance));
-  return value;
-}
-
-template <class T>
-__device__ Wide<T> dot(const T* a, const T* b, int64_t size) {
-  Wide<T> sum = 0;
-#pragma unroll 2
-  for (int64_t i = 0; i < size; ++i) sum += widen(a[i]) * widen(b[i]);
-  return sum;
-}
-
-// A result [batch, length, heads x size], with the warp's place in it.
 struct Place {
-  __host__ __device__ Place(int64_t batches, int64_t heads, int64_t length, int64_t size)
-      : parts(greater(ceil_div(size, kColumns), int64_t{1})),
-        heads(heads),
-        length(length),
-        warps(batches * heads * length * parts) {}
-
-  int64_t blocks() const { return ceil_div(warps, kWarps); }
-
-  // False for a warp past the end.
-  __device__ bool find() {
-    const int64_t warp = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32, whole = warp / parts, plane = whole / length;
-    column = (warp - whole * parts) * kColumns + threadIdx.x % 32, row = whole - plane * length;
-    batch = plane / heads, head = plane - batch * heads;
-    return warp < warps;
-  }
-
-  int64_t parts, heads, length, warps, batch = 0, head = 0, row = 0, column = 0;
+  int64_t batch, head, row, column;
 };
 
+// The tiles of a result.
+struct Tiles {
+  Tiles(int64_t batch, int64_t heads, int64_t length, int64_t size)
+      : heads(heads),
+        down(ceil_div(length, kTile)),
+        along(greater(ceil_div(size, kTile), 1)),
+        count(batch * heads * down * along) {}
+
+  __device__ Place find(unsigned index) const {
+    const unsigned strip = index / along, plane = strip / down;
+    return {plane / heads, plane % heads, int64_t{strip % down} * kTile, int64_t{index % along} * kTile};
+  }
+
+  unsigned heads, down, along;
+  int64_t count;
+};
+
+// The queries from `query` on, of one head, against the keys from `key` on. A thread's are `i` and `j` past its first.
 template <class T>
-struct RowSum {
-  // Adds `count` rows from `first` on. Each lane gives the weight of one.
-  __device__ void add(const Heads<const T>& rows, const T* first, int64_t count, int64_t column, Wide<T> weight) {
-    Wide<T> part[kPerLane] = {};
+struct ScoreTile {
+  using A = Wide<T>;
+
+  // Whether any of the queries sees any of the keys.
+  __device__ bool is_seen() const {
+    const Span span = span_of(query + threadIdx.x % kTile);
+    return __syncthreads_or(span.begin < key + kTile && span.end > key);
+  }
+
+  // The biased scores, and -inf outside the spans.
+  __device__ Patch<A> scores(Memory<A>& memory) {
+    Patch<A> found;
+    found.add_dots(memory, queries(p.q), keys(p.k));
+    A biases[kEach][kEach];
+    const DropoutMask<A> mask = p.dropout.step ? p.dropout.mask() : DropoutMask<A>{};
 #pragma unroll 1
-    for (int row = 0; row < lesser(count, 32); ++row, first += rows.stride) {
-      const Wide<T> factor = __shfl_sync(~0u, weight, row);
-      for (int i = 0; i < kPerLane; ++i) {
-        if (column + 32 * i < rows.size) part[i] += factor * widen(first[column + 32 * i]);
+    for (int i = 0; i < kEach; ++i) {
+      const Span span = span_of(query_at(i));
+#pragma unroll 1
+      for (int j = 0; j < kEach; ++j) {
+        const int64_t own = key + first_column() + j, index = p.mask.index(p.mask.row(batch, head, query_at(i)), own);
+        const bool inside = own >= span.begin && own < span.end;
+        biases[i][j] = !inside ? -INFINITY : span.biased ? p.mask.bias[index] : 0;
+        blank |= (!inside || p.mask.is_blank(index)) << (kEach * i + j);
+        dropped |= (p.dropout.step && mask.factor(p.draw(batch, head, query_at(i), own), 0) == 0) << (kEach * i + j);
       }
     }
-    for (int i = 0; i < kPerLane; ++i) sums[i] += part[i];
+    found.for_each([&](A& x, int i, int j) { x = fma(is_blank(i, j) ? 0 : x, p.scale, biases[i][j]); });
+    return found;
   }
 
-  __device__ void write(const Heads<T>& to, const Place& at, Wide<T> factor) const {
-    for (int i = 0; i < kPerLane; ++i) {
-      if (!to.data || at.column + 32 * i >= to.size) return;
-      to.at(at.batch, at.head, at.row)[at.column + 32 * i] = narrow<T>(sums[i] * factor);
-    }
+  __device__ bool is_blank(int i, int j) const { return blank >> (kEach * i + j) & 1; }
+  __device__ A drop(A x, int i, int j) const {
+    return dropped >> (kEach * i + j) & 1 ? 0 : p.dropout.step ? x * p.dropout.any_step.scale : x;
   }
 
-  Wide<T> sums[kPerLane] = {};
+  __device__ int64_t query_at(int i) const { return query + first_row() + i; }
+  __device__ Rows<const T> queries(const Heads<const T>& tensor) const { return {tensor, batch, head, query}; }
+  __device__ Rows<const T> keys(const Heads<const T>& tensor) const { return {tensor, batch, kv_head, key}; }
+  __device__ Span span_of(int64_t row) const {
+    return row < p.queries() ? p.mask.span(p.mask.row(batch, head, row), p.keys()) : Span{0, 0, false};
+  }
+
+  const Problem<T>& p;
+  int64_t batch, head, kv_head, query, key;
+  unsigned blank = 0, dropped = 0;
 };
 
 template <class T>
-__device__ Wide<T> score(const Problem<T>& p, int64_t batch, int64_t head, int64_t query, int64_t key) {
-  const int64_t index = p.mask.index(p.mask.row(batch, head, query), key);
-  const Wide<T> product = dot(p.q.at(batch, head, query), p.k.at(batch, head / p.group, key), p.q.size);
-  return fma(p.mask.is_blank(index) ? 0 : product, p.scale, p.mask.bias ? p.mask.bias[index] : 0);
-}
-
-template <class T>
-__device__ Wide<T> dropout_factor(const Problem<T>& p, int64_t batch, int64_t head, int64_t query, int64_t key) {
-  return p.dropout.step ? p.dropout.mask().factor(p.draw(batch, head, query, key), 0) : 1;
-}
-
-template <class T>
-__global__ void attend_rows(const Forward<T> p, Place at) {
+__global__ void __launch_bounds__(kThreads) attend_plainly(const __grid_constant__ Forward<T> p, const Tiles tiles) {
   using A = Wide<T>;
-  if (!at.find()) return;
-  const Span span = p.mask.span(p.mask.row(at.batch, at.head, at.row), p.keys());
-  RowSum<T> out;
-  A largest = -INFINITY, total = 0;
-  for (int64_t first = span.begin; first < span.end; first += 32) {
-    const int64_t key = first + threadIdx.x % 32;
-    const A own = key < span.end ? score(p, at.batch, at.head, at.row, key) : -INFINITY, before = largest;
-    largest = fmax(before, across_lanes(own, [](A a, A b) { return fmax(a, b); }));
-    const A fade = exp(before - peak_of(largest)), power = exp(own - peak_of(largest));
-    total = total * fade + across_lanes(power, [](A a, A b) { return a + b; });
-    for (A& sum : out.sums) sum *= fade;
-    out.add(p.v, p.v.at(at.batch, at.head / p.group, first), span.end - first, at.column,
-            power * dropout_factor(p, at.batch, at.head, at.row, key));
+  __shared__ Memory<A> memory;
+  const Place at = tiles.find(blockIdx.x);
+  const unsigned kv_head = static_cast<unsigned>(at.head) / static_cast<unsigned>(p.group);
+  Patch<A> out;
+  A largest[kEach] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY}, total[kEach] = {};
+  for (int64_t key = 0; key < p.keys(); key += kTile) {
+    ScoreTile<T> tile{p, at.batch, at.head, kv_head, at.row, key};
+    if (!tile.is_seen()) continue;
+    Patch<A> scores = tile.scores(memory);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const A before = largest[i];
+      for (A score : scores.values[i]) largest[i] = fmax(largest[i], score);
+      largest[i] = across<kSide>(largest[i], [](A a, A b) { return fmax(a, b); });
+      const A fade = exp_nonpositive(before - peak_of(largest[i]));
+      total[i] *= fade;
+      for (A& sum : out.values[i]) sum *= fade;
+    }
+    scores.for_each([&](A& x, int i, int j) {
+      x = exp_nonpositive(x - peak_of(largest[i]));
+      total[i] += x, x = tile.drop(x, i, j);
+    });
+    out.add_weighted(memory, scores, false, tile.keys(p.v), at.column);
   }
-  if (p.gives_zeros(total)) out = {};
-  out.write(p.out, at, p.gives_zeros(total) ? 0 : 1 / total);
-  if (p.stats && at.column < 2)
-    p.stats[2 * p.row(at.batch, at.head, at.row) + at.column] = at.column ? total : peak_of(largest);
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const A whole = across<kSide>(total[i], [](A a, A b) { return a + b; }), share = 1 / whole;
+    for (A& sum : out.values[i]) sum = p.gives_zeros(whole) ? 0 : sum * share;
+    if (const int64_t query = at.row + first_row() + i;
+        p.stats && query < p.queries() && at.column + first_column() == 0) {
+      A* stats = p.stats + 2 * p.row(at.batch, at.head, query);
+      stats[0] = peak_of(largest[i]), stats[1] = whole;
+    }
+  }
+  out.write(Rows<T>(p.out, at.batch, at.head, at.row), at.column);
 }
 
 template <class A>
-struct Pair {
-  A weight = 0, d_score = 0;
+struct RowNumbers {
+  A peak, share, delta;
 };
 
+// One for each query, by kSide lanes.
 template <class T>
-__device__ Pair<Wide<T>> differentiate(const Backward<T>& p, int64_t batch, int64_t head, int64_t query, int64_t key) {
-  const int64_t row = p.mask.row(batch, head, query);
-  const Span span = p.mask.span(row, p.keys());
-  if (key < span.begin || key >= span.end) return {};
-  const Wide<T>* stats = p.stats + 2 * p.row(batch, head, query);
-  const Wide<T> weight = exp(score(p, batch, head, query, key) - stats[0]) / p.divisor(stats[1]);
-  const Wide<T> factor = dropout_factor(p, batch, head, query, key);
-  if (p.mask.is_blank(p.mask.index(row, key))) return {weight * factor, 0};
+__global__ void find_row_numbers(const __grid_constant__ Backward<T> p, RowNumbers<Wide<T>>* numbers, int64_t count) {
+  using A = Wide<T>;
+  const int64_t row = lesser((int64_t{blockIdx.x} * kThreads + threadIdx.x) / kSide, count - 1),
+                plane = row / p.queries();
+  const int64_t batch = plane / p.heads, head = plane - batch * p.heads, query = row - plane * p.queries();
   const T *d_out = p.d_out.at(batch, head, query), *out = p.out.at(batch, head, query);
-  const Wide<T> d_weight = factor * dot(d_out, p.v.at(batch, head / p.group, key), p.v.size);
-  return {weight * factor, weight * (d_weight - dot(d_out, out, p.v.size))};
+  A delta = 0;
+#pragma unroll 1
+  for (int64_t i = threadIdx.x % kSide; i < p.out.size; i += kSide) delta += widen(d_out[i]) * widen(out[i]);
+  delta = across<kSide>(delta, [](A a, A b) { return a + b; });
+  if (threadIdx.x % kSide == 0) numbers[row] = {p.stats[2 * row], 1 / p.divisor(p.stats[2 * row + 1]), delta};
 }
 
+// The first blocks make dK and dV, and the rest dQ.
 template <class T>
-__global__ void query_gradient_rows(const Backward<T> p, Place at) {
-  if (!at.find()) return;
-  const Span span = p.mask.span(p.mask.row(at.batch, at.head, at.row), p.keys());
-  RowSum<T> d_query;
-  for (int64_t first = span.begin; first < span.end; first += 32) {
-    const auto pair = differentiate(p, at.batch, at.head, at.row, first + threadIdx.x % 32);
-    d_query.add(p.k, p.k.at(at.batch, at.head / p.group, first), span.end - first, at.column, pair.d_score);
-  }
-  d_query.write(p.d_q, at, p.scale);
-}
-
-template <class T>
-__global__ void key_gradient_rows(const Backward<T> p, Place at) {
-  if (!at.find()) return;
-  RowSum<T> d_key, d_value;
-  for (int64_t head = at.head * p.group; head < (at.head + 1) * p.group; ++head) {
-    for (int64_t first = 0; first < p.queries(); first += 32) {
-      const int64_t query = first + threadIdx.x % 32, count = p.queries() - first;
-      const auto pair = query < p.queries() ? differentiate(p, at.batch, head, query, at.row) : Pair<Wide<T>>{};
-      d_key.add(p.q, p.q.at(at.batch, head, first), count, at.column, pair.d_score);
-      d_value.add(p.d_out, p.d_out.at(at.batch, head, first), count, at.column, pair.weight);
+__global__ void __launch_bounds__(kThreads)
+    differentiate_plainly(const __grid_constant__ Backward<T> p, const RowNumbers<Wide<T>>* numbers,
+                          const Tiles of_keys, const Tiles of_queries) {
+  using A = Wide<T>;
+  __shared__ Memory<A> memory;
+  const bool owns_keys = blockIdx.x < of_keys.count;
+  const Place at = owns_keys ? of_keys.find(blockIdx.x) : of_queries.find(blockIdx.x - of_keys.count);
+  const unsigned kv_head = static_cast<unsigned>(at.head) / static_cast<unsigned>(owns_keys ? 1 : p.group);
+  Patch<A> d_own, d_values;
+  for (int64_t member = 0; member < (owns_keys ? p.group : 1); ++member) {
+    for (int64_t other = 0; other < (owns_keys ? p.queries() : p.keys()); other += kTile) {
+      const int64_t head = owns_keys ? at.head * p.group + member : at.head;
+      ScoreTile<T> tile{p, at.batch, head, kv_head, owns_keys ? other : at.row, owns_keys ? at.row : other};
+      if (!tile.is_seen()) continue;
+      Patch<A> weights = tile.scores(memory), d_scores;
+      d_scores.add_dots(memory, tile.queries(p.d_out), tile.keys(p.v));
+      RowNumbers<A> rows[kEach] = {};
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        if (tile.query_at(i) < p.queries()) rows[i] = numbers[p.row(at.batch, head, tile.query_at(i))];
+      }
+      d_scores.for_each([&](A& d, int i, int j) {
+        const A weight = exp_nonpositive(weights.values[i][j] - rows[i].peak) * rows[i].share;
+        d = tile.is_blank(i, j) ? 0 : weight * (tile.drop(d, i, j) - rows[i].delta) * p.scale;
+        weights.values[i][j] = tile.drop(weight, i, j);
+      });
+      d_own.add_weighted(memory, d_scores, owns_keys, owns_keys ? tile.queries(p.q) : tile.keys(p.k), at.column);
+      if (owns_keys) d_values.add_weighted(memory, weights, true, tile.queries(p.d_out), at.column);
     }
   }
-  d_key.write(p.d_k, at, p.scale);
-  d_value.write(p.d_v, at, 1);
+  if (const Heads<T>& to = owns_keys ? p.d_k : p.d_q; to.data)
+    d_own.write(Rows<T>(to, at.batch, at.head, at.row), at.column);
+  if (owns_keys && p.d_v.data) d_values.write(Rows<T>(p.d_v, at.batch, at.head, at.row), at.column);
 }
 
 }  // namespace ort_ops::attention::plain

@@ -65,7 +65,9 @@ struct Fragments {
     for (unsigned i = 0; i < kOwn * kColumns / 4; ++i) visit(at(i % kOwn, i / kOwn), i % kOwn, i / kOwn);
   }
 
-  __device__ __forceinline__ float& at(unsigned own, unsigned slot) { return values[own / 2][slot / 2][own % 2 * 2 + slot % 2]; }
+  __device__ __forceinline__ float& at(unsigned own, unsigned slot) {
+    return values[own / 2][slot / 2][own % 2 * 2 + slot % 2];
+  }
 };
 
 // Where a lane's row lies among the warp's, and where its column of scores lies in the step.

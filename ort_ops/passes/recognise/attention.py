@@ -24,6 +24,8 @@ from ort_ops.passes.recognise.attention_heads import (
 from ort_ops.passes.recognise.attention_scores import Dropout, Edit, mask_inputs, trace_scores, trace_weights, undropped
 from ort_ops.passes.recognise.view import View, made_by, origin
 
+_LARGEST_HEAD = 128  # beyond it the CUDA kernels are slower than separate products
+
 
 @dataclass(frozen=True)
 class _Softmax:
@@ -58,6 +60,10 @@ def _fits(batches: Sequence[Dim], scores: Shape, softmax: _Softmax) -> bool:
     )
 
 
+def _are_small(*sizes: Dim) -> bool:
+    return all(not isinstance(size, int) or size <= _LARGEST_HEAD for size in sizes)
+
+
 def _is_attribute(scale: float, like: Value) -> bool:
     """Whether a float32 holds the scale well enough."""
     return like.dtype != dtypes.DOUBLE or float(np.float32(scale)) == scale
@@ -86,7 +92,7 @@ def _fused(
 def _in_heads(view: View, q: Heads, k: Heads, v: Heads, scale: float, softmax: _Softmax) -> Value | None:
     """The result as [batch, queries, heads, size]."""
     q, k, v = q.traced(), k.traced(), v.traced(through_scales=False)
-    if (few_k := k.unrepeated()) and (few_v := v.unrepeated()) and few_k.count == few_v.count:
+    if (few_k := k.unrepeated()) and (few_v := v.unrepeated()) and k.count == v.count == q.count:
         k, v = few_k.traced(), few_v.traced(through_scales=False)
     heads, kv_heads, scale = q.count, k.count, scale * q.scale * k.scale
     if heads is None or kv_heads is None or kv_heads != v.count or heads % kv_heads or not 1e-30 < abs(scale) < 1e30:
@@ -123,6 +129,8 @@ def _spelled_out(view: View, node: Node) -> Value | None:
     q, k = scores.product.input(0), scores.product.input(1)
     if any((each.rank, each.dtype) != (v.rank, v.dtype) for each in (q, k)):
         return None
+    if not _are_small(*(each.shape[-1] for each in (q, v) if each.shape)):
+        return None
     scale = math.prod(edit.operand for edit in scores.edits if isinstance(edit.operand, float))
     softmax = _Softmax(scores.edits, weights[1], dropout)
     if v.rank == 3:
@@ -151,7 +159,7 @@ def _standard(view: View, node: Node) -> Value | None:
         return None
     counts = node.attribute("q_num_heads"), node.attribute("kv_num_heads")
     size = q.shape[3] if rank == 4 else counts[0] and counts[1] and dims.quotient(q.shape[2:], counts[:1])
-    if not isinstance(size, int) or size == 0:
+    if not isinstance(size, int) or size == 0 or not _are_small(size):
         return None
     edits, hidden = [], g.constant(-np.inf, q.dtype)
     if mask is not None:
