@@ -12,9 +12,11 @@ template <class Core, int kSize>
 struct Tilings {
   static constexpr int kBytes = kSize * sizeof(typename Core::Element);
   static constexpr int kStrips = kSize == 32 && !Core::kExact ? 2 : 1, kWarps = kBytes > 256 ? 2 : 4;
-  static constexpr int kStep = kBytes > 256 ? 16 : 32, kBlocks = kSize == 128 ? 2 : 3;
+  static constexpr int kStep = kBytes > 256 ? 16 : 32;
+  static constexpr int kBlocks = kSize == 128 || (kSize == 64 && Core::kExact) ? 2 : 3;
   static constexpr bool kHeld = kBytes <= 128 && kStrips == 1 && !Core::kExact;
-  using Out = Tiling<Core, kSize, kStrips, kWarps, kHeld ? 64 : kStep, kBytes <= 256 && !Core::kExact, kBlocks>;
+  using Out =
+      Tiling<Core, kSize, kStrips, kWarps, kHeld ? 64 : kStep, kBytes <= 256 && !Core::kExact, kBlocks + (kSize == 64)>;
   using Gradient = Tiling<Core, kSize, kStrips, kWarps, kStep, kHeld, kBlocks>;
 };
 

@@ -23,28 +23,11 @@ __device__ __forceinline__ float biased_exponent(float score, const RowNumbers& 
   return fmaf(score - row.peak, kLog2E, -row.log_total);
 }
 
-// The dot product of two rows, by the four lanes that share them.
+// Out's tile is needed only at the start, and so lies where the second step's will.
 template <class L>
-__device__ __forceinline__ float row_dot(const typename L::T* a, const typename L::T* b, int size) {
-  struct Chunk {
-    typename L::T values[L::kPerChunk];
-  };
-  float sum = 0;
-#pragma unroll
-  for (int chunk = 0; chunk < L::kChunks; chunk += 4) {
-    const int column = (chunk + lane_index() % 4) * L::kPerChunk;
-    const auto load = [&](const typename L::T* row) {
-      return bit_cast<Chunk>(column < size ? *reinterpret_cast<const uint4*>(row + column) : uint4{});
-    };
-    const Chunk x = load(a), y = load(b);
-#pragma unroll
-    for (int i = 0; i < L::kPerChunk; ++i) sum = fmaf(widen(x.values[i]), widen(y.values[i]), sum);
-  }
-  return row_sum(sum);
-}
-
+constexpr int kOutOffset = 2 * L::kOwnBytes + QueryBlock<L>::kSharedBytes / 2;
 template <class L>
-constexpr int kQueryGradientBytes = 2 * L::kOwnBytes + QueryBlock<L>::kSharedBytes;
+constexpr int kQueryGradientBytes = kOutOffset<L> + greater(L::kOwnBytes, QueryBlock<L>::kSharedBytes / 2);
 
 template <class L>
 __global__ void __launch_bounds__(L::kThreads, L::kBlocks)
@@ -54,29 +37,28 @@ __global__ void __launch_bounds__(L::kThreads, L::kBlocks)
   QueryBlock<L> block(p, grid, shared + 2 * L::kOwnBytes);
   start_tile<L, L::kRows>(shared, p.q, block.owner, block.first);
   start_tile<L, L::kRows>(shared + L::kOwnBytes, p.d_out, block.owner, block.first);
+  start_tile<L, L::kRows>(shared + kOutOffset<L>, p.out, block.owner, block.first);
 
   RowNumbers rows[kOwn];
 #pragma unroll
   for (int own = 0; own < kOwn; ++own) {
-    const int query = block.query(row_of(own));
     const float* stats = block.stats(p.stats, row_of(own));
     rows[own].peak = stats[0], rows[own].log_total = stats[1];
-    rows[own].delta =
-        row_dot<L>(locate(p.d_out, block.owner, query, 0), locate(p.out, block.owner, query, 0), p.out.size);
   }
   block.get_ready();
+  const OwnRows<L> queries(shared), d_outs(shared + L::kOwnBytes);
   const unsigned first_note = block.plane() * notes.per_head + block.warp_first;
   if (lane_index() < L::kWarpRows) notes.spans[first_note + lane_index()] = block.span;
 #pragma unroll
   for (int own = 0; own < kOwn; ++own) {
     RowNumbers& row = rows[own];
     row.log_total = block.exists(row_of(own)) ? __log2f(p.divisor(row.log_total)) : INFINITY;
+    row.delta = d_outs.dot_with_twin(shared + kOutOffset<L>, own);
     row.offset = fmaf(row.peak, kLog2E, row.log_total);
     if (lane_index() % 4 == 0) notes.numbers[first_note + row_of(own)] = row;
   }
   if (!p.d_q.data) return;
-  __syncwarp();
-  const OwnRows<L> queries(shared), d_outs(shared + L::kOwnBytes);
+  __syncthreads();
 
   Sums<L> sums;
   block.walk([&](int key, const char* keys, const char* values) {

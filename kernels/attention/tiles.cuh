@@ -33,12 +33,10 @@ template <class L>
 class OwnRows {
  public:
   // The tile must have arrived.
-  __device__ __forceinline__ explicit OwnRows(const char* tile)
-      : address_(shared_address(tile) + (warp_index() * L::kWarpRows + lane_index() % 16) * L::kPitch +
-                 lane_index() / 16 * 16) {
+  __device__ __forceinline__ explicit OwnRows(const char* tile) : address_(address_in(tile)) {
     if constexpr (L::kHeld) {
 #pragma unroll
-      for (int i = 0; i < L::kStrips * kDepth; ++i) held_[i] = load(i / kDepth, i % kDepth);
+      for (int i = 0; i < L::kStrips * kDepth; ++i) held_[i] = Core::prepare(load(address_, i / kDepth, i % kDepth));
     }
   }
 
@@ -47,13 +45,11 @@ class OwnRows {
     const int lane = lane_index();
     const uint32_t others = shared_address(tile) + (lane / 16 * 8 + lane % 8) * L::kPitch + lane / 8 % 2 * 16;
     Scores<L> scores;
-#pragma unroll
+#pragma unroll kUnrolled
     for (int depth = 0; depth < kDepth; ++depth) {
       Left left[L::kStrips];
 #pragma unroll
-      for (int strip = 0; strip < L::kStrips; ++strip) {
-        left[strip] = L::kHeld ? held_[L::kHeld * (strip * kDepth + depth)] : load(strip, depth);
-      }
+      for (int strip = 0; strip < L::kStrips; ++strip) left[strip] = operand(strip, depth);
 #pragma unroll
       for (int n = 0; n < L::kStep / 8; n += 2) {
         const Words<4> both = load_matrices(others + 8 * n * L::kPitch + 32 * depth);
@@ -61,21 +57,45 @@ class OwnRows {
         for (int i = 0; i < 2; ++i) {
           const auto right = Core::prepare(Words<2>{both.words[2 * i], both.words[2 * i + 1]});
 #pragma unroll
-          for (int strip = 0; strip < L::kStrips; ++strip)
+          for (int strip = 0; strip < L::kStrips; ++strip) {
             Core::multiply(scores.values[strip][n + i], left[strip], right);
+          }
         }
       }
     }
     return scores;
   }
 
+  // The dot product of one of the lane's rows with the same row of another tile: the diagonal of their product.
+  __device__ __forceinline__ float dot_with_twin(const char* tile, int own) const {
+    float products[4] = {};
+#pragma unroll kUnrolled
+    for (int depth = 0; depth < kDepth; ++depth) {
+      const Words<4> twins = load(address_in(tile), own / 2, depth);
+      const Words<2> right{twins.words[own % 2], twins.words[own % 2 + 2]};
+      Core::multiply(products, operand(own / 2, depth), Core::prepare(right));
+    }
+    const int row = lane_index() / 4;
+    return __shfl_sync(kAllLanes, row % 2 ? products[own % 2 * 2 + 1] : products[own % 2 * 2], 4 * row + row / 2);
+  }
+
  private:
   using Core = typename L::Core;
   using Left = typename Core::template Operand<4>;
   static constexpr int kDepth = L::kChunks / 2;
+  static constexpr int kUnrolled = !L::kHeld && (Core::kExact || L::kSize > 64) ? 2 : kDepth;  // compiles sooner
 
-  __device__ __forceinline__ Left load(int strip, int depth) const {
-    return Core::prepare(load_matrices(address_ + 16 * strip * L::kPitch + 32 * depth));
+  static __device__ __forceinline__ uint32_t address_in(const char* tile) {
+    return shared_address(tile) + (warp_index() * L::kWarpRows + lane_index() % 16) * L::kPitch +
+           lane_index() / 16 * 16;
+  }
+
+  __device__ __forceinline__ Words<4> load(uint32_t address, int strip, int depth) const {
+    return load_matrices(address + 16 * strip * L::kPitch + 32 * depth);
+  }
+
+  __device__ __forceinline__ Left operand(int strip, int depth) const {
+    return L::kHeld ? held_[L::kHeld * (strip * kDepth + depth)] : Core::prepare(load(address_, strip, depth));
   }
 
   uint32_t address_;
