@@ -1,4 +1,4 @@
-// Attention on tensor cores, a file for each kind of core.
+// Attention on tensor cores. The kernels compile apart from their callers.
 #pragma once
 
 #include "attention/cores.cuh"

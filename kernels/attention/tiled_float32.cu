@@ -1,3 +1,0 @@
-#include "attention/launch.cuh"
-
-template struct ort_ops::attention::Tiled<ort_ops::attention::SplitCore>;
