@@ -123,6 +123,7 @@ FUSED_ATTENTION = register(
         shapes=_shapes,
         reference=_forward,
         decompose=_forward,
+        sized_by=(),
         half="always",
     )
 )
@@ -139,6 +140,7 @@ FUSED_ATTENTION_GRAD = register(
         shapes=_shapes_grad,
         reference=_backward,
         decompose=_backward,
+        sized_by=(),
     )
 )
 

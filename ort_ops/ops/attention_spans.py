@@ -60,5 +60,6 @@ ATTENTION_SPANS = register(
         shapes=lambda bias, blanks: [spans_shape(bias)],
         reference=_reference,
         decompose=_decompose,
+        sized_by=(),
     )
 )
