@@ -86,7 +86,7 @@ def cases(device: str) -> Iterator[tuple[str, dict[str, Action]]]:
 
 def main(device: str = "cuda") -> None:
     for name, actions in cases(device):
-        times = (f"{part} {median_time(device, action, 20):.1f}" for part, action in actions.items())
+        times = (f"{part} {median_time(device, action, 7):.1f}" for part, action in actions.items())
         print(f"{name}: {', '.join(times)} (microseconds)", flush=True)
 
 

@@ -1,6 +1,6 @@
 """The attention kernels against the NumPy reference, over sizes and masks that reach each of their paths."""
 
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -53,7 +53,7 @@ def float_type(precision):
     return dtypes.parse("float32" if precision == "tf32" else precision)
 
 
-@cache
+@lru_cache(maxsize=3)  # each CUDA session holds memory
 def both_passes(backend, precision, names, **options):
     g, dtype, settings = ort_ops.Builder(), float_type(precision), attributes(precision, **options)
     kinds = {"Bias": (dtypes.wide(dtype), 4), "Blanks": ("uint8", 4), "Step": ("int64", 0)}

@@ -32,7 +32,7 @@ class Parts:
 
     def input(self, *shape):
         name = f"x{len(self.feeds)}"
-        sizes = [{"batch": BATCH, "length": LENGTH, "other": BATCH}.get(size, size) for size in shape]
+        sizes = [{"batch": BATCH, "length": LENGTH, "one": 1}.get(size, size) for size in shape]
         self.feeds[name] = self.random.normal(size=sizes).astype(self.dtype)
         return self.g.input(name, self.dtype, shape)
 
@@ -118,6 +118,12 @@ def two_layers(p):
     return p.finish(p.scores(p.finish(p.scores() + p.bias())) + p.bias())
 
 
+def stretched_by_the_mask(p):
+    """Sizes that turn out to be 1 when the model runs."""
+    q, k = (p.input("one", "one", WIDTH) for _ in "qk")
+    return p.finish(p.scores(q, k) + p.input("batch", 1, "length", "length"), p.input("one", "length", WIDTH)) + q * k
+
+
 def weights_read_twice(p):
     weights = p.g.Softmax(p.scores())
     return p.mixed(weights) + weights.sum()
@@ -133,7 +139,7 @@ def standard(p, **attributes):
     return p.g.Attention(*inputs, q_num_heads=HEADS, kv_num_heads=2, **attributes)
 
 
-CLEAN = {"FusedAttention": 1, "Transpose": 0, "Split": 0, "RowSoftmax": 0, "Slice": 0}
+CLEAN = {"FusedAttention": 1, "Transpose": 0, "Split": 0, "RowSoftmax": 0, "Slice": 0, "Expand": 0}
 FUSED, LEFT = {"FusedAttention": 1}, {"FusedAttention": 0}
 PATTERNS = {
     "dynamo": (dynamo, CLEAN),
@@ -160,8 +166,12 @@ PATTERNS = {
     "guard-gives-ones": (lambda p: p.mixed(p.guarded(p.scores() + p.bias(-np.inf), 1)), LEFT),
     "learned-scale": (lambda p: p.finish(p.scores() * p.input()), LEFT),
     "divided-by-scores": (lambda p: p.finish(0.01 / p.scores()), LEFT),
-    "one-query-for-the-batch": (lambda p: p.finish(p.scores(p.input(1, "length", WIDTH))), LEFT),
-    "unrelated-batch": (lambda p: p.finish(p.scores() + p.input("other", 1, 1, "length")), LEFT),
+    "one-query-for-the-batch": (lambda p: p.finish(p.scores(p.input(1, "length", WIDTH))), FUSED),
+    "stretched-by-the-mask": (stretched_by_the_mask, FUSED),
+    "heads-from-the-mask": (
+        lambda p: p.finish(p.scores(p.tokens(SIZE), p.tokens(SIZE)) + p.input(2, 1, 1), p.tokens(SIZE)),
+        LEFT,
+    ),
     "wide-head": (lambda p: p.g.Softmax(p.tokens(136) @ p.tokens(136).transpose(0, 2, 1)) @ p.tokens(), LEFT),
     "weights-read-twice": (weights_read_twice, LEFT),
 }

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.graph import dims, dtypes, idioms
-from ort_ops.graph.dims import Dim, Shape, Symbol
-from ort_ops.graph.idioms import size_of
+from ort_ops.graph.dims import Dim, Symbol
+from ort_ops.graph.idioms import shape_of, size_of
 from ort_ops.graph.value import Node, Value
 from ort_ops.ops.attention import FUSED_ATTENTION
 from ort_ops.passes.recognise.attention_heads import (
@@ -36,28 +36,29 @@ class _Softmax:
     dropout: Dropout | None = None
 
 
-def _may_stretch(size: Dim, other: Dim) -> bool:
-    """Whether broadcasting against `other` may enlarge an axis, which FusedAttention does only to Bias.
-
-    A size that inference lost is taken to fit. Where it does not, the operator says so when it runs.
-    """
-    if other in (1, size) or not isinstance(size, Symbol):
-        return size == 1 and other != 1
-    is_lost = size.is_derived or (isinstance(other, Symbol) and other.is_derived)
-    members = (isinstance(other, Symbol) and other.broadcast_of) or {other}
-    return not is_lost and not members <= size.broadcast_of
-
-
-def _fits(batches: Sequence[Dim], scores: Shape, softmax: _Softmax) -> bool:
-    if any(_may_stretch(a, b) or (a == 1) != (b == 1) for a in batches for b in batches):
+def _fits(softmax: _Softmax, rank: int, heads: int = 1) -> bool:
+    """Whether the masks leave the rank and the number of heads as they are."""
+    shapes = [each.shape for edit in softmax.edits for each in edit.tensors]
+    if any(shape is None or len(shape) > rank for shape in shapes):
         return False
-    return all(
-        each.shape is not None
-        and len(each.shape) <= len(scores)
-        and not any(map(_may_stretch, reversed(scores), reversed(each.shape)))
-        for edit in softmax.edits
-        for each in edit.tensors
-    )
+    return rank == 3 or heads > 1 or all(shape[-3:-2] in ((), (1,)) for shape in shapes if shape)
+
+
+def _covers(size: Dim, other: Dim) -> bool:
+    """Whether broadcasting against `other` provably leaves an axis as it is."""
+    if other in (1, size) or not isinstance(size, Symbol):
+        return size != 1 or other == 1
+    if isinstance(other, Symbol) and other.clipped == size:
+        return True
+    return ((isinstance(other, Symbol) and other.broadcast_of) or {other}) <= size.broadcast_of
+
+
+def _stretched(x: Value, axis: int, against: Sequence[tuple[Value, int]]) -> Value:
+    """`x`, broadcast along an axis as these axes of other tensors may have done. The operator broadcasts only Bias."""
+    for other, its_axis in against:
+        if x.shape is None or other.shape is None or not _covers(x.shape[axis], other.shape[its_axis]):
+            x = x.builder.Expand(x, x.builder.vector(size_of(other, its_axis), [1] * (2 - axis)))
+    return x
 
 
 def _are_small(*sizes: Dim) -> bool:
@@ -70,14 +71,25 @@ def _is_attribute(scale: float, like: Value) -> bool:
 
 
 def _fused(
-    view: View, parts: list[Value], counts: tuple[int, int], scale: float, softmax: _Softmax, rank: int = 4
+    view: View,
+    parts: list[Value],
+    counts: tuple[int, int],
+    scale: float,
+    softmax: _Softmax,
+    rank: int = 4,
+    whole: Value | None = None,
 ) -> Value:
-    """The operator on Q, K and V, or on one tensor that holds all three."""
-    if not _is_attribute(scale, parts[0]):
-        parts, scale = [parts[0] * scale, *parts[1:]], 1.0
-    if len(parts) == 3 and (whole := packed(parts, counts)) is not None:
-        parts = [whole]
+    """The operator on Q, K and V, or on one tensor that holds all three, such as `whole`."""
     mask = mask_inputs(view, softmax.edits, parts[0], has_heads=rank == 4)
+    biases = [] if mask[0] is None else [mask[0]]
+    q, k, v = (_stretched(part, 0, [(other, 0) for other in (*parts, *biases)]) for part in parts)
+    # The second product shows that the scores have as many keys as V.
+    q, k = _stretched(q, 1, [(bias, 2) for bias in biases]), _stretched(k, 1, [(v, 1)])
+    if not _is_attribute(scale, q):
+        q, scale = q * scale, 1.0
+    operands: list[Value | None] = [q, k, v]
+    if operands == parts and (whole := packed(parts, counts) if whole is None else whole) is not None:
+        operands = [whole, None, None]
     attributes: dict[str, Any] = {
         "heads": counts[0],
         "kv_heads": counts[1],
@@ -86,7 +98,7 @@ def _fused(
     }
     if dropout := softmax.dropout:
         attributes.update(dropout=dropout.ratio, keys=dropout.keys)
-    return FUSED_ATTENTION(*[*parts, None, None][:3], *mask, dropout and dropout.step, **attributes)[0]
+    return FUSED_ATTENTION(*operands, *mask, dropout and dropout.step, **attributes)[0]
 
 
 def _in_heads(view: View, q: Heads, k: Heads, v: Heads, scale: float, softmax: _Softmax) -> Value | None:
@@ -97,21 +109,18 @@ def _in_heads(view: View, q: Heads, k: Heads, v: Heads, scale: float, softmax: _
     heads, kv_heads, scale = q.count, k.count, scale * q.scale * k.scale
     if heads is None or kv_heads is None or kv_heads != v.count or heads % kv_heads or not 1e-30 < abs(scale) < 1e30:
         return None
-    if not _fits([each.shape[0] for each in (q, k, v)], (q.shape[0], heads, q.shape[1], k.shape[1]), softmax):
+    if not _fits(softmax, 4, heads):
         return None
-    whole = stacked([q, k, v]) if _is_attribute(scale, q.tensor) else None
-    parts = [each.side_by_side() for each in (q, k, v)] if whole is None else [whole]
-    out = _fused(view, parts, (heads, kv_heads), scale, softmax)
-    return out.reshape(q.leading_sizes(out), heads, size_of(out, 2) / heads)
+    parts = [each.side_by_side() for each in (q, k, v)]
+    out = _fused(view, parts, (heads, kv_heads), scale, softmax, whole=stacked([q, k, v]))
+    return out.reshape(shape_of(out, 0, 2), heads, size_of(out, 2) / heads)
 
 
 def _one_head(view: View, q: Value, transposed_k: Value, v: Value, scale: float, softmax: _Softmax) -> Value | None:
     """Attention at rank 3, where any heads are part of the batch."""
     if found := scaled(transposed_k):
         transposed_k, scale = found[0], scale * found[1]
-    assert q.shape and transposed_k.shape and v.shape
-    batches = [q.shape[0], transposed_k.shape[0], v.shape[0]]
-    if not 1e-30 < abs(scale) < 1e30 or not _fits(batches, (*q.shape[:2], transposed_k.shape[2]), softmax):
+    if not 1e-30 < abs(scale) < 1e30 or not _fits(softmax, 3):
         return None
     source, order = transposed_k, [0, 2, 1]
     if (node := made_by(source, "Transpose")) and (perm := node.attribute("perm")):
@@ -164,7 +173,7 @@ def _standard(view: View, node: Node) -> Value | None:
     edits, hidden = [], g.constant(-np.inf, q.dtype)
     if mask is not None:
         # A mask that is shorter than the keys is padded, and so must not be taken to broadcast.
-        if not mask.shape or (mask.shape[-1] != k.shape[-2] and not isinstance(mask.shape[-1], Symbol)):
+        if not mask.shape or mask.shape[-1] != k.shape[-2]:
             return None
         if mask.dtype not in (dtypes.BOOL, *dtypes.FLOATS):
             return None
@@ -174,8 +183,7 @@ def _standard(view: View, node: Node) -> Value | None:
     scale, softmax = node.attribute("scale", size**-0.5), _Softmax(edits, guarded=True)
     if rank == 4:
         return _in_heads(view, Heads(q, HEADS_FIRST), Heads(k, HEADS_FIRST), Heads(v, HEADS_FIRST), scale, softmax)
-    fits = _fits([q.shape[0]], (q.shape[0], counts[0], q.shape[1], k.shape[1]), softmax)
-    return _fused(view, operands, counts, scale, softmax) if fits else None
+    return _fused(view, operands, counts, scale, softmax) if _fits(softmax, 4, counts[0]) else None
 
 
 def _last_node(view: View, product: Node) -> Node:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ort_ops.graph import contents, dims
-from ort_ops.graph.dims import Dim, Shape, Symbol
-from ort_ops.graph.idioms import shape_of, size_of
+from ort_ops.graph.dims import Shape, Symbol
+from ort_ops.graph.idioms import size_of
 from ort_ops.graph.value import Node, Value
 from ort_ops.passes.recognise.view import made_by, number, origin
 
@@ -31,10 +31,6 @@ def reshapes_nothing(node: Node | None) -> bool:
 
 def _shape(value: Value, rank: int) -> Shape | None:
     return value.shape if value.rank == rank else None
-
-
-def _same_or_broadcast(size: Dim, other: Dim) -> bool:
-    return size == other or (isinstance(size, Symbol) and other in size.broadcast_of)
 
 
 def _swapped_through_stack(value: Value) -> Value | None:
@@ -90,10 +86,9 @@ class Heads:
         if not before or not grown or not isinstance(before[1], int) or (grown[1], grown[4]) != (before[1], before[3]):
             return None
         batch, length, count, size = self.shape
-        pairs = ((grown[0], batch), (grown[3], length), (grown[0], before[0]), (grown[3], before[2]))
-        if (count, size) != (dims.product(grown[1:3]), grown[4]) or not all(
-            _same_or_broadcast(*pair) for pair in pairs
-        ):
+        if (count, size) != (dims.product(grown[1:3]), grown[4]):
+            return None
+        if not (batch, length) == (grown[0], grown[3]) == (before[0], before[2]):
             return None
         return replace(self, tensor=added.input(0))
 
@@ -105,8 +100,7 @@ class Heads:
         batch, length, count, size = self.shape
         if not isinstance(whole[2], int) or not isinstance(size, int) or size == 0 or whole[2] % size:
             return None
-        is_split = count == whole[2] // size or isinstance(count, Symbol)
-        is_split &= _same_or_broadcast(whole[0], batch) and _same_or_broadcast(whole[1], length)
+        is_split = whole[:2] == (batch, length) and (count == whole[2] // size or isinstance(count, Symbol))
         return split.input(0) if is_split else None
 
     @property
@@ -126,18 +120,6 @@ class Heads:
             return projection
         ordered = self.tensor.transpose(*self.axes)
         return ordered.reshape(size_of(ordered, 0), size_of(ordered, 1), size_of(ordered, 3) * self.count)
-
-    def leading_sizes(self, result: Value) -> Value:
-        """Batch and sequence, for a result that has those of `side_by_side`.
-
-        Where these were only broadcast from the sizes that the model gave, its own are used, so a mismatch fails.
-        """
-        split, projection = made_by(self.tensor, "Reshape"), self._projection()
-        if not split or projection is None or (projection.shape or ())[:2] == self.shape[:2]:
-            return shape_of(result, 0, 2)
-        given = contents.entries(split.input(1))
-        is_spelled = given is not None and tuple(given[:2]) == self.shape[:2]
-        return split.input(1)[:2] if is_spelled else shape_of(self.tensor, 0, 2)
 
 
 def _columns(part: Value) -> tuple[Value, int, int] | None:
