@@ -6,11 +6,11 @@
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 // Such kernels are never launched (see has_tensor_cores), and compile sooner if they end at once.
-#define ORT_OPS_NEEDS_AMPERE() \
-  if (blockDim.x > 0) return /* a bare return would draw a warning */
+#define ORT_OPS_NEEDS_AMPERE(L) \
+  if (sizeof(L) > 0) return /* a bare return would draw a warning */
 #define ORT_OPS_AMPERE_ASM(...) __trap()
 #else
-#define ORT_OPS_NEEDS_AMPERE()
+#define ORT_OPS_NEEDS_AMPERE(L)
 #define ORT_OPS_AMPERE_ASM(...) asm volatile(__VA_ARGS__)
 #endif
 

@@ -11,7 +11,7 @@ constexpr int kForwardBytes = L::kOwnBytes + QueryBlock<L>::kSharedBytes;
 template <class L>
 __global__ void __launch_bounds__(L::kThreads, L::kBlocks)
     attend_tiles(const __grid_constant__ Forward<typename L::T> p, const Grid grid) {
-  ORT_OPS_NEEDS_AMPERE();
+  ORT_OPS_NEEDS_AMPERE(L);
   extern __shared__ __align__(16) char shared[];
   constexpr int kOwn = QueryBlock<L>::kOwn;
   QueryBlock<L> block(p, grid, shared + L::kOwnBytes);

@@ -103,7 +103,7 @@ __device__ __forceinline__ void add_query_step(const Backward<typename L::T>& p,
 template <class L>
 __global__ void __launch_bounds__(L::kThreads, L::kBlocks)
     key_gradient_tiles(const __grid_constant__ Backward<typename L::T> p, const Grid grid, const RowNotes notes) {
-  ORT_OPS_NEEDS_AMPERE();
+  ORT_OPS_NEEDS_AMPERE(L);
   extern __shared__ __align__(16) char shared[];
   auto& memory = *reinterpret_cast<KeyBlockMemory<L>*>(shared);
   Owner owner;

@@ -32,7 +32,7 @@ constexpr int kQueryGradientBytes = kOutOffset<L> + greater(L::kOwnBytes, QueryB
 template <class L>
 __global__ void __launch_bounds__(L::kThreads, L::kBlocks)
     query_gradient_tiles(const __grid_constant__ Backward<typename L::T> p, const Grid grid, const RowNotes notes) {
-  ORT_OPS_NEEDS_AMPERE();
+  ORT_OPS_NEEDS_AMPERE(L);
   extern __shared__ __align__(16) char shared[];
   constexpr int kOwn = QueryBlock<L>::kOwn;
   QueryBlock<L> block(p, grid, shared + 2 * L::kOwnBytes);
