@@ -12,6 +12,7 @@ from ort_ops.cli import shared
 from ort_ops.cli.shared import SEVERAL, given
 from ort_ops.errors import Error, InputError
 from ort_ops.passes.head import POOLINGS
+from ort_ops.passes.precision import PRECISIONS
 from ort_ops.runtime.backends import BACKENDS
 from ort_ops.training import checkpoint, history, losses, metrics, optim
 from ort_ops.training.api import add_head
@@ -33,6 +34,8 @@ def add_to(commands: Any) -> None:
     add("--seed", type=int, default=0, metavar="N", help="(default: 0)")
     add("--backend", default="auto", metavar="NAME", help=f"auto (default), {', '.join(BACKENDS)}")
     add("--threads", type=int, metavar="N", help="(default: one for each core)")
+    add("--precision", choices=PRECISIONS, default="float32", help="(default: float32)")
+    add("--recompute", action="store_true", help="save memory by computing activations twice")
     add("--quiet", action="store_true", help="print only warnings and errors")
 
     add = parser.add_argument_group("data").add_argument
@@ -115,6 +118,7 @@ def _optimizer(arguments: argparse.Namespace) -> optim.Chain:
 
 def _new_trainer(arguments: argparse.Namespace, scratch: Path) -> Trainer:
     options = {**shared.selection(arguments), "loss": _loss(arguments), "optimizer": _optimizer(arguments)}
+    options |= {"precision": arguments.precision, "recompute": arguments.recompute}
     model, head = arguments.model, given(pooling=arguments.pooling, mask=arguments.mask)
     if arguments.head is not None:
         model = scratch / "model.onnx"  # a file, as the model may be too large for a ModelProto

@@ -50,8 +50,8 @@ def renamed(tensor: ir.TensorProtocol, name: str) -> ir.TensorProtocol:
 
 
 class _Writer:
-    def __init__(self, builder: Builder, reserved: Iterable[str], with_functions: bool = True) -> None:
-        self.builder, self._with_functions = builder, with_functions
+    def __init__(self, builder: Builder, reserved: Iterable[str], bare_domain: str | None = None) -> None:
+        self.builder, self._bare_domain = builder, bare_domain
         self.written: dict[Value, ir.Value] = {}
         self.functions: dict[tuple[str, str, str], ir.Function] = {}
         self.domains = {""}
@@ -131,7 +131,7 @@ class _Writer:
                     self.describe(target, output)
         overload = ""
         if operator is not None:
-            overload = self._function(operator, node, wanted) if self._with_functions else ""
+            overload = "" if node.domain == self._bare_domain else self._function(operator, node, wanted)
             outputs = outputs[: max(index for index, keep in enumerate(wanted) if keep) + 1]
         self.domains.add(node.domain)
         return ir.Node(
@@ -173,11 +173,12 @@ class _Writer:
         return key[2]
 
 
-def to_model(builder: Builder, outputs: Mapping[str, Value], with_functions: bool = True) -> ir.Model:
+def to_model(builder: Builder, outputs: Mapping[str, Value], bare_domain: str | None = None) -> ir.Model:
+    """Our operators get their functions, except those of `bare_domain`, which then need kernels."""
     for name, value in outputs.items():
         if builder.named.get(name, value) is not value:
             raise ModelError(f"The output name {name!r} is taken by another value. Choose another.")
-    writer = _Writer(builder, outputs, with_functions)
+    writer = _Writer(builder, outputs, bare_domain)
     body = Body(list(builder.inputs.values()), builder.nodes, list(outputs.values()))
     needed = live_nodes(body.nodes, body.outputs)[1]
     for value in builder.initializers:

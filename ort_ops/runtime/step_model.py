@@ -9,6 +9,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ort_ops.graph import dtypes, export
+from ort_ops.graph.operator import INTERNAL_DOMAIN
 from ort_ops.graph.value import Value
 from ort_ops.passes import in_place
 from ort_ops.passes.normalise import normalise
@@ -75,7 +76,7 @@ class StepModel:
         try:
             if is_native:
                 g.nodes = in_place.merge_repeats(export.live_nodes(nodes, outputs.values())[0])
-            model = export.to_model(g, outputs, with_functions=False)
+            model = export.to_model(g, outputs, bare_domain=INTERNAL_DOMAIN)
         finally:
             g.nodes = nodes
         model.ir_version = max(model.ir_version, self._ir_version)

@@ -12,6 +12,7 @@ from ort_ops.passes.normalise import normalise
 from ort_ops.passes.recognise import recognise
 from tests.autodiff.node_tests import ONE_EXPANDED_IN, node_tests
 from tests.autodiff.samples import SAMPLES
+from tests.autodiff.test_onnx_node_tests import REFUSED
 from tests.support import assert_close, is_float, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not depend on")
@@ -40,5 +41,5 @@ def test_samples(device_backend):
 
 
 def test_node_tests(device_backend):
-    tests = node_tests(ONE_EXPANDED_IN)
+    tests = [test for test in node_tests(ONE_EXPANDED_IN) if test.name not in REFUSED]
     assert sum(was_recognised_rightly(t.name, t.model, t.feeds, t.wrt, device_backend) for t in tests) > 100

@@ -66,6 +66,13 @@ def test_the_same_seed_gives_the_same_weights_from_npz_and_csv(capsys):
     assert not np.array_equal(written()["first.weight"], first["first.weight"])
 
 
+def test_precision_and_recomputation_are_passed_on():
+    run(f"{TRAIN} --precision bfloat16 --recompute")
+    one = trainer("model.onnx", "auto", loss="cross_entropy", precision="bfloat16")
+    one.fit(DATA)
+    assert_same_bits(written(), initializers(one.export()))
+
+
 def test_the_options_mean_what_they_do_in_python():
     options = (
         "--head 3 --lora first.* --lora-rank 2 --class-weights 1 2 3 --label-smoothing 0.1 "
