@@ -77,6 +77,7 @@ PADDED = {"pads": [1, 1, 1, 1]}
 CONVOLUTIONS = {
     "stem": ((2, 3, 21, 38), (64, 3, 7, 7), {"strides": [2, 2], "pads": [3] * 4, "channels_first": 1}),
     "grey": ((3, 8, 8, 1), (16, 1, 3, 3), PADDED),
+    "colour": ((2, 35, 18, 4), (72, 4, 5, 3), {"strides": [1, 2], "pads": [0, 2, 1, 0]}),
     "patches": ((2, 9, 13, 3), (10, 3, 4, 4), {"strides": [4, 4]}),
     "thin-dilated": ((2, 9, 8, 2), (5, 2, 2, 3), {"strides": [2, 3], "dilations": [2, 1], "pads": [0, 2, 1, 0]}),
     "strided": ((3, 29, 26, 8), (24, 8, 3, 3), {"strides": [2, 2], **PADDED}),
@@ -188,6 +189,7 @@ def test_variance_survives_a_large_mean_and_an_outlier(device_backend, rows):
 
 POOLS = [
     ((2, 13, 12, 16), {"kernel_shape": [3, 3], "strides": [2, 2], **PADDED}),
+    ((2, 7, 8, 8), {"kernel_shape": [2, 3], "strides": [2, 2], "pads": [0, 2, 0, 0]}),
     ((3, 9, 7, 3), {"kernel_shape": [2, 2], "strides": [2, 2]}),
     ((1, 8, 11, 264), {"kernel_shape": [5, 4], "pads": [4, 0, 2, 3]}),
     ((2, 9, 10, 8), {"kernel_shape": [2, 3], "strides": [3, 2], "dilations": [2, 3], "pads": [1, 0, 0, 2]}),

@@ -59,6 +59,7 @@ struct Columns {
   __device__ int column() const { return threadIdx.x & ((1 << columns_log2) - 1); }
   __device__ int64_t first_channel() const { return int64_t{blockIdx.x % tiles} * width(); }
   __device__ int64_t channel() const { return first_channel() + column() * kSize; }
+  __device__ int64_t offset(int64_t row) const { return row * channels + channel(); }
   __device__ int64_t step() const { return int64_t{parts} * (kColumnThreads >> columns_log2); }
   __device__ int64_t first_row() const {
     return channel() < channels ? (int64_t{part()} * kColumnThreads + threadIdx.x) >> columns_log2 : rows;

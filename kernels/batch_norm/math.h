@@ -7,6 +7,15 @@
 
 namespace ort_ops {
 
+// Within two units in the last place.
+template <class A>
+ORT_OPS_HOST_DEVICE A ratio(A above, A count) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<A, float>) return __fdividef(above, count);
+#endif
+  return above / count;
+}
+
 // What is known of some values. Merging such records never subtracts large squares.
 template <class A>
 struct Moments {
@@ -14,12 +23,12 @@ struct Moments {
 
   // From the sums of the values' distances to `origin`, which should be one of them, and of their squares.
   ORT_OPS_HOST_DEVICE static Moments around(A origin, A count, A sum, A sum_of_squares) {
-    const A shift = count > 0 ? sum / count : 0, squares = sum_of_squares - shift * sum;
+    const A shift = count > 0 ? ratio(sum, count) : 0, squares = sum_of_squares - shift * sum;
     return {count, origin + shift, squares < 0 ? 0 : squares};
   }
 
   ORT_OPS_HOST_DEVICE void merge(const Moments& other) {
-    const A total = count + other.count, share = total > 0 ? other.count / total : 0, gap = other.mean - mean;
+    const A total = count + other.count, share = count > 0 ? ratio(other.count, total) : 1, gap = other.mean - mean;
     squares += other.squares + gap * share * (gap * count);
     mean += gap * share;
     count = total;

@@ -2,6 +2,7 @@
 #include "conv2d/cudnn.cuh"
 #include "conv2d/direct.cuh"
 #include "conv2d/side_stream.cuh"
+#include "conv2d/thin.cuh"
 
 namespace ort_ops {
 namespace cuda {
@@ -41,14 +42,15 @@ class Product {
     }
     if (weights_fit()) return;
     const Convolution& conv = folding_.original;
-    const Axes axes{conv.windows.across.taps, conv.windows.down.taps, conv.group_channels()};
-    launch(unpack_weights<T>, conv.filters * conv.depth(), folding_, axes, filter, d_w);
+    const Axes axes{conv.windows.taps(), conv.group_channels()};
+    launch(unpack_weights<T>, ceil_div(conv.filters * conv.depth(), kUnpackedAtOnce * kLayoutThreads) * kLayoutThreads,
+           folding_, axes, filter, d_w);
   }
 
  private:
   int64_t image_size() const { return conv_.windows.pixels() * conv_.channels; }
   int64_t filter_size() const { return conv_.filters * conv_.depth(); }
-  static Axes sizes_of(const Windows& windows) { return {windows.across.size, windows.down.size, 1}; }
+  static Axes sizes_of(const Windows& windows) { return {windows.across.size, windows.down.size}; }
 
   // Whether ONNX's layout of the weights is channels-last as it stands.
   bool weights_fit() const {
@@ -68,7 +70,7 @@ class Product {
     T* folded = call_.scratch<T>(image_size());
     const int packs = ceil_div(conv_.channels, kPackSize<T>);
     launch(fold_image<Bits>, conv_.windows.pixels() * packs, folding_, packs, sizes_of(conv_.windows),
-           Axes{folding_.original.channels, folding_.across, 1}, reinterpret_cast<const Bits*>(x),
+           Axes{folding_.original.channels, folding_.across}, reinterpret_cast<const Bits*>(x),
            reinterpret_cast<Bits*>(folded));
     return folded;
   }
@@ -96,12 +98,18 @@ class Product {
 
 template <class T>
 void convolve(Cuda& call, const Convolution& conv, const T* x, const Wide<T>* w, T* y) {
+  if constexpr (!std::is_same_v<T, double>) {
+    if (cuda::thin_output(call, conv, x, w, y)) return;
+  }
   cuda::Product<T>(call, call.stream(), conv).output(x, w, y);
 }
 
 template <class T>
 void convolve_backward(Cuda& call, const Convolution& conv, const T* dy, const T* x, const Wide<T>* w, T* d_x,
                        Wide<T>* d_w) {
+  if constexpr (!std::is_same_v<T, double>) {
+    if (d_w && cuda::thin_weight_gradient(call, conv, dy, x, d_w)) d_w = nullptr;
+  }
   cuda::Product<T> product(call, call.stream(), conv);
   if (!d_x || !d_w) {
     if (d_x) product.image_gradient(dy, w, d_x);

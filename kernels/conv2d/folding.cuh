@@ -28,7 +28,8 @@ struct Folding {
   }
 
   // Where one of the original's weights lies in a filter [taps, channels] of the folded convolution.
-  ORT_OPS_HOST_DEVICE int64_t weight_place(int channel, int r, int s) const {
+  __device__ int64_t weight_place(int channel, int original_tap) const {
+    const int r = original_tap / original.windows.across.taps, s = original_tap % original.windows.across.taps;
     const int64_t tap = r / down * folded.windows.across.taps + s / across;
     return tap * folded.group_channels() + (r % down * across + s % across) * original.group_channels() + channel;
   }

@@ -13,7 +13,7 @@ __device__ inline int64_t thread_number() { return int64_t{blockIdx.x} * kLayout
 
 // Sizes of nested axes, from the innermost out.
 struct Axes {
-  Divisor<int> first, second, third;
+  Divisor<int> first, second;
 };
 
 // A thread fills one pack of a folded pixel. T matters only for its size.
@@ -81,17 +81,26 @@ __global__ void pack_weights(Folding folding, const Wide<T>* __restrict__ w, T* 
   }
 }
 
-// The reverse, for a gradient. A thread takes one weight.
+constexpr int kUnpackedAtOnce = 8;
+
+// The reverse, for a gradient. A warp writes neighbours, and its block reads them.
 template <class T>
 __global__ void unpack_weights(Folding folding, Axes filter, const T* packed, Wide<T>* w) {
-  const int64_t index = thread_number();
-  if (index >= folding.original.filters * folding.original.depth()) return;
-  int rest = index;
-  const int s = filter.first.split(rest), r = filter.second.split(rest), channel = filter.third.split(rest);
-  const int64_t place = folding.down * folding.across > 1
-                            ? folding.weight_place(channel, r, s)
-                            : int64_t{r * filter.first.value() + s} * folding.folded.group_channels() + channel;
-  w[index] = widen(packed[rest * folding.folded.depth() + place]);
+  const unsigned first = blockIdx.x * kUnpackedAtOnce * kLayoutThreads + threadIdx.x;
+  const unsigned count = folding.original.filters * folding.original.depth(), lanes = folding.folded.group_channels();
+  T values[kUnpackedAtOnce];
+#pragma unroll
+  for (int i = 0; i < kUnpackedAtOnce; ++i) {
+    int rest = lesser(first + i * kLayoutThreads, count - 1);
+    const int tap = filter.first.split(rest), channel = filter.second.split(rest);
+    const int64_t place =
+        folding.down * folding.across > 1 ? folding.weight_place(channel, tap) : int64_t{tap} * lanes + channel;
+    values[i] = packed[rest * folding.folded.depth() + place];
+  }
+#pragma unroll
+  for (int i = 0; i < kUnpackedAtOnce; ++i) {
+    if (first + i * kLayoutThreads < count) w[first + i * kLayoutThreads] = widen(values[i]);
+  }
 }
 
 }  // namespace ort_ops::cuda

@@ -6,8 +6,7 @@ namespace ort_ops {
 namespace cuda {
 namespace {
 
-// Loads that a thread has in flight: a row of a window, and a square of the windows over a pixel.
-constexpr int kTapsAtOnce = 3, kWindowsAtOnce = 2;
+constexpr int kTapsAtOnce = 3;  // loads that a thread has in flight
 
 template <int kSize>
 struct alignas(kSize) Taps {
@@ -64,81 +63,125 @@ __global__ void __launch_bounds__(kColumnThreads) pool_rows(Columns<kSize> colum
       argmax.values[i] = taps[i];
       if (norm.relu && taps[i] != kNoTap) best[i] = where_positive(best[i], best[i]);
     }
-    const int64_t at = window * columns.channels + columns.channel();
+    const int64_t at = columns.offset(window);
     Row::store(best, pooled.y + at);
     if (pooled.argmax) *reinterpret_cast<Taps<kSize>*>(pooled.argmax + at) = argmax;
     if (pooled.chosen) Row::store(chosen, pooled.chosen + at);
   }
 }
 
-// The windows that span a position, from the last one back.
-struct Spanning {
-  int window, distance;  // from the window's start
+// What a window hands back.
+template <class T, int kSize>
+struct Returned {
+  Lanes<T, kSize> gradient;
+  Taps<kSize> chosen;
 
-  __device__ Spanning(const Slide& slide, const Divisor<int>& stride, int position)
-      : window(lesser(stride.quotient(position + slide.before), slide.count - 1)),
-        distance(position + slide.before - window * slide.stride) {}
-
-  // The tap with which the window `back` places earlier sees the position, or -1.
-  __device__ int tap(const Slide& slide, const Divisor<int>& dilation, int back) const {
-    int tap = distance + back * slide.stride;
-    return back <= window && dilation.split(tap) == 0 && tap < slide.taps ? tap : -1;
+  __device__ static Returned load(const Unpooling<T>& from, int64_t at) {
+    return {Lanes<T, kSize>::load(from.dy + at), *reinterpret_cast<const Taps<kSize>*>(from.argmax + at)};
   }
 
-  __device__ bool reaches(const Slide& slide, int back) const {
-    return back <= window && distance + back * slide.stride <= (slide.taps - 1) * slide.dilation;
+  __device__ void add_to(Wide<T> (&sums)[kSize], int tap) const {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      if (chosen.values[i] == tap) sums[i] += gradient[i];
+    }
   }
 };
 
+// The gradient that comes through the statistics, as a function of x.
 template <class T, int kSize>
-__global__ void __launch_bounds__(kColumnThreads) unpool_rows(Columns<kSize> columns, Unpooling<T> from, Divisors sizes,
-                                                              Divisors strides, Divisors dilations, T* d_x) {
+struct Direct {
   using A = Wide<T>;
+  Affine<A> lanes[kSize];
+
+  __device__ Direct(const Columns<kSize>& columns, const Unpooling<T>& from) {
+    const auto& through = from.through;
+    columns.fetch(lanes, [&](int64_t c) {
+      return from.x ? Affine<A>{through.norm.mean(c), through.slope(c), through.offset(c)} : Affine<A>{};
+    });
+  }
+
+  __device__ void start(A (&sums)[kSize], const Lanes<T, kSize>& x) const {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) sums[i] = lanes[i](x[i]);
+  }
+};
+
+// The window that sees a position with this tap, or -1.
+__device__ int window_at(const Slide& slide, const Divisor<int>& stride, int position, int tap) {
+  int start = position - slide.position(0, tap);
+  return start >= 0 && stride.split(start) == 0 && start < slide.count ? start : -1;
+}
+
+template <class T, int kSize>
+__global__ void __launch_bounds__(kColumnThreads)
+    unpool_rows(Columns<kSize> columns, Unpooling<T> from, Divisors sizes, Divisors strides, T* d_x) {
   using Row = Lanes<T, kSize>;
-  const auto& through = from.through;
-  Affine<A> direct[kSize];
-  columns.fetch(direct, [&](int64_t c) {
-    return from.x ? Affine<A>{through.norm.mean(c), through.slope(c), through.offset(c)} : Affine<A>{};
-  });
+  const Direct<T, kSize> direct(columns, from);
   const Slide &down = from.windows.down, &across = from.windows.across;
   for (int64_t pixel = columns.first_row(); pixel < columns.rows; pixel += columns.step()) {
-    const int64_t at = pixel * columns.channels + columns.channel();
-    const Row x = from.x ? Row::load(from.x + at) : Row{};
     int image = pixel;
-    const Spanning left(across, strides.across, sizes.across.split(image));
-    const Spanning top(down, strides.down, sizes.down.split(image));
-    A sums[kSize] = {};
-    for (int up = 0; top.reaches(down, up); up += kWindowsAtOnce) {
-      for (int back = 0; left.reaches(across, back); back += kWindowsAtOnce) {
-        constexpr int kSquare = kWindowsAtOnce * kWindowsAtOnce;
-        Row gradients[kSquare] = {};
-        Taps<kSize> chosen[kSquare] = {};
-        int taps[kSquare];
-#pragma unroll
-        for (int j = 0; j < kSquare; ++j) {
-          const int u = up + j / kWindowsAtOnce, b = back + j % kWindowsAtOnce;
-          const int r = top.tap(down, dilations.down, u), s = left.tap(across, dilations.across, b);
-          taps[j] = r >= 0 && s >= 0 ? r * across.taps + s : -1;
-          if (taps[j] < 0) continue;
-          const int64_t source =
-              from.windows.window(image, top.window - u, left.window - b) * columns.channels + columns.channel();
-          gradients[j] = Row::load(from.dy + source);
-          chosen[j] = *reinterpret_cast<const Taps<kSize>*>(from.argmax + source);
-        }
-#pragma unroll
-        for (int j = 0; j < kSquare; ++j) {
-          if (taps[j] < 0) continue;
-#pragma unroll
-          for (int i = 0; i < kSize; ++i) {
-            if (chosen[j].values[i] == taps[j]) sums[i] += gradients[j][i];
-          }
-        }
+    const int column = sizes.across.split(image), row = sizes.down.split(image);
+    Wide<T> sums[kSize];
+    direct.start(sums, from.x ? Row::load(from.x + columns.offset(pixel)) : Row{});
+#pragma unroll 1
+    for (int r = 0; r < down.taps; ++r) {
+      const int top = window_at(down, strides.down, row, r);
+#pragma unroll 1
+      for (int s = 0; top >= 0 && s < across.taps; ++s) {
+        const int left = window_at(across, strides.across, column, s);
+        if (left < 0) continue;
+        Returned<T, kSize>::load(from, columns.offset(from.windows.window(image, top, left)))
+            .add_to(sums, r * across.taps + s);
       }
     }
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) sums[i] += direct[i](x[i]);
-    Row::store(sums, d_x + at);
+    Row::store(sums, d_x + columns.offset(pixel));
   }
+}
+
+// For the usual windows: up to 3 x 3, with strides of 2. A thread takes the 2 x 2 pixels at one window's corner, which
+// only that window and the three before it can see.
+template <class T, int kSize>
+__global__ void __launch_bounds__(kColumnThreads)
+    unpool_quad_rows(Columns<kSize> columns, Unpooling<T> from, Divisors quads, T* d_x) {
+  using Row = Lanes<T, kSize>;
+  const Direct<T, kSize> direct(columns, from);
+  const Slide &down = from.windows.down, &across = from.windows.across;
+  for (int64_t quad = columns.first_row(); quad < columns.rows; quad += columns.step()) {
+    int image = quad;
+    const int left = quads.across.split(image), top = quads.down.split(image);
+    Returned<T, kSize> returned[4];
+    Row x[4];
+    bool has_window[4], has_pixel[4];
+    const auto pixel = [&](int i) {
+      return columns.offset(from.windows.pixel(image, down.position(top, i / 2), across.position(left, i % 2)));
+    };
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const unsigned row = top - i / 2, column = left - i % 2;
+      has_window[i] = row < down.count && column < across.count && i / 2 * 2 < down.taps && i % 2 * 2 < across.taps;
+      returned[i] = has_window[i]
+                        ? Returned<T, kSize>::load(from, columns.offset(from.windows.window(image, row, column)))
+                        : Returned<T, kSize>{};
+      has_pixel[i] = down.holds(down.position(top, i / 2)) && across.holds(across.position(left, i % 2));
+      x[i] = from.x && has_pixel[i] ? Row::load(from.x + pixel(i)) : Row{};
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      Wide<T> sums[kSize];
+      direct.start(sums, x[i]);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int r = i / 2 + j / 2 * 2, s = i % 2 + j % 2 * 2;
+        if (r < 3 && s < 3 && has_window[j]) returned[j].add_to(sums, r * across.taps + s);
+      }
+      if (has_pixel[i]) Row::store(sums, d_x + pixel(i));
+    }
+  }
+}
+
+bool is_usual(const Slide& slide) {
+  return slide.stride == 2 && slide.dilation == 1 && (slide.taps == 2 || slide.taps == 3);
 }
 
 }  // namespace
@@ -161,10 +204,19 @@ template <class T>
 void unpool(Cuda& call, ChannelRows size, const Unpooling<T>& from, T* d_x) {
   const Slide &down = from.windows.down, &across = from.windows.across;
   with_lanes<T>(size.channels, {from.dy, from.argmax, from.x, d_x}, [&](auto lanes) {
+    if constexpr (lanes.value > 1) {
+      if (is_usual(down) && is_usual(across)) {
+        const Divisors quads{ceil_div(down.before + down.size, 2), ceil_div(across.before + across.size, 2)};
+        const auto kernel = unpool_quad_rows<T, lanes.value>;
+        const Columns<lanes.value> columns(
+            {from.windows.images * quads.down.value() * quads.across.value(), size.channels}, kernel);
+        return call.launch(kernel, columns.blocks(), kColumnThreads, columns, from, quads, d_x);
+      }
+    }
     const auto kernel = unpool_rows<T, lanes.value>;
     const Columns<lanes.value> columns(size, kernel);
     call.launch(kernel, columns.blocks(), kColumnThreads, columns, from, Divisors{down.size, across.size},
-                Divisors{down.stride, across.stride}, Divisors{down.dilation, across.dilation}, d_x);
+                Divisors{down.stride, across.stride}, d_x);
   });
 }
 
