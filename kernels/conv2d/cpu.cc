@@ -1,5 +1,6 @@
 #include "common/cpu/chunks.h"
 #include "common/registry.h"
+#include "conv2d/merged_groups.h"
 #include "conv2d/patches.h"
 #include "conv2d/winograd.h"
 
@@ -54,20 +55,31 @@ struct ConvolutionMethod {
 };
 
 template <class T>
-void convolve(Cpu& call, const Convolution& conv, const T* x, const Wide<T>* w, T* y) {
-  const auto method = ConvolutionMethod<Wide<T>>::of(conv);
-  narrowed(call, y, output_size(conv),
-           [&](auto* wide) { method.output(call, conv, widened(call, x, image_size(conv)), w, wide); });
+void convolve(Cpu& call, const Convolution& given, const T* x, const Wide<T>* w, T* y) {
+  const MergedGroups groups(given);
+  const Convolution& conv = groups.merged;
+  narrowed(call, y, output_size(conv), [&](auto* wide) {
+    ConvolutionMethod<Wide<T>>::of(conv).output(call, conv, widened(call, x, image_size(conv)), groups.weights(call, w),
+                                                wide);
+  });
 }
 
 template <class T>
-void convolve_backward(Cpu& call, const Convolution& conv, const T* dy, const T* x, const Wide<T>* w, T* d_x,
+void convolve_backward(Cpu& call, const Convolution& given, const T* dy, const T* x, const Wide<T>* w, T* d_x,
                        Wide<T>* d_w) {
+  const MergedGroups groups(given);
+  const Convolution& conv = groups.merged;
   const auto method = ConvolutionMethod<Wide<T>>::of(conv);
   const Wide<T>* gradient = widened(call, dy, output_size(conv));
-  if (d_w) method.weight_gradient(call, conv, gradient, widened(call, x, image_size(conv)), d_w);
-  if (d_x)
-    narrowed(call, d_x, image_size(conv), [&](auto* wide) { method.image_gradient(call, conv, gradient, w, wide); });
+  if (d_w) {
+    groups.weight_gradient(call, d_w, [&](auto* to) {
+      method.weight_gradient(call, conv, gradient, widened(call, x, image_size(conv)), to);
+    });
+  }
+  if (d_x) {
+    narrowed(call, d_x, image_size(conv),
+             [&](auto* to) { method.image_gradient(call, conv, gradient, groups.weights(call, w), to); });
+  }
 }
 
 static const Registration<Cpu, Conv2d, Conv2dGrad> registration;

@@ -16,6 +16,7 @@ struct Convolution {
 
   ORT_OPS_HOST_DEVICE int group_channels() const { return channels / groups; }
   ORT_OPS_HOST_DEVICE int group_filters() const { return filters / groups; }
+  bool is_depthwise() const { return groups > 1 && groups == channels && groups == filters; }
   // The terms of one output.
   ORT_OPS_HOST_DEVICE int64_t depth() const { return int64_t{windows.taps()} * group_channels(); }
 

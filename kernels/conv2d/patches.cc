@@ -12,10 +12,6 @@ constexpr int kBlockRows = 96, kBlockDepth = 256, kBlockColumns = 256;
 // How a weight gradient's sums are split. It must not depend on the machine.
 constexpr int kEnoughTasks = 32;
 
-bool is_depthwise(const Convolution& conv) {
-  return conv.groups > 1 && conv.groups == conv.channels && conv.groups == conv.filters;
-}
-
 template <class A>
 void multiply_add(const A* a, const A* b, int64_t count, A* sums) {
 #pragma GCC ivdep
@@ -86,7 +82,7 @@ void multiply_depthwise(Cpu& call, const Sweep<A>& sweep, const A* matrix, const
 
 template <class A>
 void multiply(Cpu& call, const Convolution& conv, const Sweep<A>& sweep, const A* matrix, const Target<A>& target) {
-  if (is_depthwise(conv)) return multiply_depthwise(call, sweep, matrix, target);
+  if (conv.is_depthwise()) return multiply_depthwise(call, sweep, matrix, target);
   const Pieces rows = Pieces::even(sweep.windows.size(), kBlockRows, 6),
                depth = Pieces::even(sweep.depth(), kBlockDepth);
   const int widest = rows.count() * conv.groups >= kEnoughTasks ? kBlockColumns : kBlockColumns / 2;
@@ -200,14 +196,14 @@ void weight_gradient_by_patches(Cpu& call, const Convolution& conv, const A* dy,
   const Sweep<A> sweep = sweep_image(call, conv, x);
   const Pieces filters = Pieces::even(conv.group_filters(), 2 * kBlockRows, 6),
                columns = Pieces::even(conv.depth(), kBlockColumns * 3 / 4, 16);
-  const int64_t tasks = is_depthwise(conv) ? 1 : conv.groups * filters.count() * columns.count(),
+  const int64_t tasks = conv.is_depthwise() ? 1 : conv.groups * filters.count() * columns.count(),
                 windows = conv.windows.count();
   const int64_t share = std::clamp<int64_t>(ceil_div(windows, ceil_div(kEnoughTasks, tasks)), 2 * kBlockDepth,
                                             kMostBlocksInPart * kBlockDepth);
   const Pieces parts = Pieces::even(windows, share);
   const int64_t depth = conv.depth(), size = conv.filters * depth;
   A* partial = call.scratch<A>(element_count({parts.count(), size}));
-  if (is_depthwise(conv)) {
+  if (conv.is_depthwise()) {
     sum_depthwise(call, sweep, dy, conv.channels, parts, partial);
   } else {
     sum_products(call, conv, sweep, dy, parts, filters, columns, partial);

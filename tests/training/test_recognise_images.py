@@ -34,10 +34,10 @@ class Net:
 def residual(training):
     n = Net("n", 3, "height", "width")
     g = n.g
-    zeros = g.Expand(g.CastLike(0.0, n.x), [4])
-    x = g.Relu(n.norm(n.conv(n.x, 4, 3, 3, bias=zeros, **SAME), training))
+    zeros = g.Expand(g.CastLike(0.0, n.x), [5])
+    x = g.Relu(n.norm(n.conv(n.x, 5, 3, 3, bias=zeros, **SAME), training))
     x = g.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], **SAME)
-    x = g.Relu(n.norm(n.conv(x, 4, 3, 3, **SAME), training) + x)
+    x = g.Relu(n.norm(n.conv(x, 5, 3, 3, **SAME), training) + x)
     main, shortcut = n.conv(x, 6, 3, 3, strides=[2, 2], **SAME), n.conv(x, 6, 1, 1, strides=[2, 2])
     x = g.Relu(n.norm(main, training) + n.norm(shortcut, training))
     return n, x.mean([-1, -2])
@@ -55,7 +55,7 @@ def mobile():
 
 def signal():
     n = Net("n", 2, "length")
-    x = n.g.Relu(n.norm(n.conv(n.x, 3, 3, dilations=[2], pads=[2, 1])))
+    x = n.g.Relu(n.norm(n.conv(n.x, 5, 3, dilations=[2], pads=[2, 1])))
     return n, n.g.MaxPool(x, kernel_shape=[2], strides=[2])
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ort_ops.autodiff import windows
 from ort_ops.errors import GradientError, InputError
-from ort_ops.graph import contents, dtypes, idioms
+from ort_ops.graph import contents, dims, dtypes, idioms
 from ort_ops.graph.idioms import shape_of, size_of, static_rank
 from ort_ops.graph.value import Node, Value
 from ort_ops.ops.batch_norm import BATCH_NORM
@@ -20,7 +20,7 @@ from ort_ops.ops.sum_to_shape import sum_to_shape
 from ort_ops.passes.batch_norm import BORDER, first_order, last_order, normalise_rows, to_first
 from ort_ops.passes.recognise.view import View, made_by, number
 
-_FEW_CHANNELS = 4  # Conv2d copies such images anyway, and so reads either layout
+_FEW_CHANNELS = range(5)  # Conv2d copies such images anyway, and so reads either layout
 _ELEMENTWISE = """Abs Add Cast Celu Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Max Min Mish Mul Neg
     PRelu Pow Relu Selu Sigmoid Softplus Softsign Sub Sum Tanh""".split()
 
@@ -80,7 +80,9 @@ def _conv(node: Node) -> Value | None:
     if not _is_image(x) or w.shape is None or w.rank != x.rank or not (spacing := _spacing(node, shape_of(w, 2))):
         return None
     group, rank = node.attribute("group"), static_rank(x)
-    is_thin = rank == 4 and group == 1 and w.shape[1] in range(_FEW_CHANNELS + 1)
+    if w.shape[0] in _FEW_CHANNELS and dims.product([w.shape[1], group]) in _FEW_CHANNELS:
+        return None  # such as a blur, whose channels would not fill a vector
+    is_thin = rank == 4 and group == 1 and w.shape[1] in _FEW_CHANNELS
     as_it_is = is_thin and _behind(x) is None and not made_by(x, "Transpose")
     weights = w if rank == 4 else g.Unsqueeze(w, [2])
     attributes = {"name": node.name, "group": group, "channels_first": int(as_it_is), **spacing}
