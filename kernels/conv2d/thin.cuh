@@ -1,6 +1,6 @@
 // Convolutions of an image with few channels, such as a network's first, on tensor cores.
 //
-// cuDNN pads the channels and copies the image, and takes three times as long. Here the products gather straight from a
+// cuDNN pads the channels and copies the image. Here the products gather straight from a
 // tile of the image in shared memory. They are in TF32, which holds both half types exactly.
 #pragma once
 

@@ -8,10 +8,9 @@ namespace {
 
 constexpr int kTapsAtOnce = 3;  // loads that a thread has in flight
 
+// A byte for each lane.
 template <int kSize>
-struct alignas(kSize) Taps {
-  uint8_t values[kSize];
-};
+using Taps = std::conditional_t<kSize == 8, uint64_t, std::conditional_t<kSize == 4, uint32_t, uint8_t>>;
 
 struct Divisors {
   Divisor<int> down, across;
@@ -57,10 +56,10 @@ __global__ void __launch_bounds__(kColumnThreads) pool_rows(Columns<kSize> colum
         }
       }
     }
-    Taps<kSize> argmax;
+    Taps<kSize> argmax = 0;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      argmax.values[i] = taps[i];
+      argmax |= Taps<kSize>(taps[i]) << 8 * i;
       if (norm.relu && taps[i] != kNoTap) best[i] = where_positive(best[i], best[i]);
     }
     const int64_t at = columns.offset(window);
@@ -81,9 +80,10 @@ struct Returned {
   }
 
   __device__ void add_to(Wide<T> (&sums)[kSize], int tap) const {
+    const Taps<kSize> differences = chosen ^ Taps<kSize>(0x0101010101010101) * tap;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      if (chosen.values[i] == tap) sums[i] += gradient[i];
+      if (!(differences & Taps<kSize>(0xFF) << 8 * i)) sums[i] += gradient[i];
     }
   }
 };
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kColumnThreads)
 // For the usual windows: up to 3 x 3, with strides of 2. A thread takes the 2 x 2 pixels at one window's corner, which
 // only that window and the three before it can see.
 template <class T, int kSize>
-__global__ void __launch_bounds__(kColumnThreads)
+__global__ void __launch_bounds__(kColumnThreads, sizeof(T) == 4 ? 3 : 2)
     unpool_quad_rows(Columns<kSize> columns, Unpooling<T> from, Divisors quads, T* d_x) {
   using Row = Lanes<T, kSize>;
   const Direct<T, kSize> direct(columns, from);
@@ -150,21 +150,21 @@ __global__ void __launch_bounds__(kColumnThreads)
   for (int64_t quad = columns.first_row(); quad < columns.rows; quad += columns.step()) {
     int image = quad;
     const int left = quads.across.split(image), top = quads.down.split(image);
-    Returned<T, kSize> returned[4];
-    Row x[4];
-    bool has_window[4], has_pixel[4];
-    const auto pixel = [&](int i) {
-      return columns.offset(from.windows.pixel(image, down.position(top, i / 2), across.position(left, i % 2)));
-    };
+    const int row = down.position(top, 0), column = across.position(left, 0);
+    const int64_t corner = columns.offset(from.windows.pixel(image, row, column));
+    const int64_t last = columns.offset(from.windows.window(image, top, left));
+    const auto pixel = [&](int i) { return corner + (i / 2 * across.size + i % 2) * columns.channels; };
+    Returned<T, kSize> returned[4] = {};
+    Row x[4] = {};
+    bool has_pixel[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const unsigned row = top - i / 2, column = left - i % 2;
-      has_window[i] = row < down.count && column < across.count && i / 2 * 2 < down.taps && i % 2 * 2 < across.taps;
-      returned[i] = has_window[i]
-                        ? Returned<T, kSize>::load(from, columns.offset(from.windows.window(image, row, column)))
-                        : Returned<T, kSize>{};
-      has_pixel[i] = down.holds(down.position(top, i / 2)) && across.holds(across.position(left, i % 2));
-      x[i] = from.x && has_pixel[i] ? Row::load(from.x + pixel(i)) : Row{};
+      const bool has_window = (unsigned(top - i / 2) < down.count) & (unsigned(left - i % 2) < across.count) &
+                              (i / 2 * 2 < down.taps) & (i % 2 * 2 < across.taps);
+      if (has_window)
+        returned[i] = Returned<T, kSize>::load(from, last - (i / 2 * across.count + i % 2) * columns.channels);
+      has_pixel[i] = down.holds(row + i / 2) & across.holds(column + i % 2);
+      if (has_pixel[i] & (from.x != nullptr)) x[i] = Row::load(from.x + pixel(i));
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -173,7 +173,7 @@ __global__ void __launch_bounds__(kColumnThreads)
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int r = i / 2 + j / 2 * 2, s = i % 2 + j % 2 * 2;
-        if (r < 3 && s < 3 && has_window[j]) returned[j].add_to(sums, r * across.taps + s);
+        if (r < 3 && s < 3) returned[j].add_to(sums, r * across.taps + s);
       }
       if (has_pixel[i]) Row::store(sums, d_x + pixel(i));
     }

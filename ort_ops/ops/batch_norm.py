@@ -14,6 +14,7 @@ from ort_ops.graph.value import Node, Value
 
 EPSILON = float(np.float32(1e-5))
 VECTORS = ("Scale", "Bias", "Mean", "Variance")
+_SUMS = {("", "Add"), (INTERNAL_DOMAIN, "AddUp")}
 
 
 def vector_ports(*names: str, optional: bool = True) -> tuple[Port, ...]:
@@ -186,29 +187,28 @@ BATCH_NORM_GRAD = register(
 )
 
 
-def _behind(value: Value, *op_types: str) -> Value:
-    while (node := value.producer) is not None and node.op_type in op_types and not node.domain:
+def _origin(value: Value) -> Value:
+    while (node := value.producer) is not None and node.op_type == "Identity" and not node.domain:
         value = node.input(0)
     return value
 
 
 def addends(dy: Value) -> tuple[Value, Value | None]:
     """The two terms of a gradient that is a sum, which saves a pass to add them; else the gradient and None."""
-    node = _behind(dy, "Identity", "Cast").producer
-    if node is None or (node.domain, node.op_type) != ("", "Add") or dy.shape is None:
+    node = _origin(dy).producer
+    if node is None or (node.domain, node.op_type) not in _SUMS or len(node.inputs) != 2 or dy.shape is None:
         return dy, None
-    first, second = (_behind(term, "Cast") if term.dtype != dy.dtype else term for term in map(node.input, (0, 1)))
-    fit = all((term.dtype, term.shape) == (dy.dtype, dy.shape) for term in (first, second))
-    return (first, second) if fit else (dy, None)
+    first, second = node.input(0), node.input(1)
+    return (first, second) if first.shape == second.shape == dy.shape else (dy, None)
 
 
 def uses_own_statistics(node: Node) -> bool:
     """Whether inputs 3 and 4 are the mean and variance of input 0, and nobody can ask for their gradients by name."""
-    found = [_behind(value, "Identity") for value in node.inputs[3:5] if value is not None]
+    found = [_origin(value) for value in node.inputs[3:5] if value is not None]
     source = found[0].producer if found else None
     if source is None or (source.domain, source.op_type) != (INTERNAL_DOMAIN, BATCH_STATISTICS.name):
         return False
-    is_same = _behind(source.input(0), "Identity") is _behind(node.input(0), "Identity")
+    is_same = _origin(source.input(0)) is _origin(node.input(0))
     return is_same and found == source.outputs[:2] and all(value.name is None for value in found)
 
 
