@@ -1,5 +1,6 @@
 """The kernels of convolutional networks, on shapes that reach every path in them, against the NumPy references."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +13,7 @@ from tests.support import FLOAT_TYPES, TOLERANCE, assert_close, is_float
 from tests.test_kernels import FENCE, POISON, Buffer, node_session
 
 RANDOM = np.random.default_rng(0)
+recent_session = functools.lru_cache(8)(node_session.__wrapped__)  # each session holds GPU memory
 
 
 def normal(dtype, *shape):
@@ -40,7 +42,7 @@ def bind(device, op, inputs, shapes, shift=0, threads=2, provider_options=None, 
     spec, types = OPERATORS[INTERNAL_DOMAIN, op], tuple(None if array is None else array.dtype.name for array in inputs)
     frozen = tuple((name, tuple(value) if isinstance(value, list) else value) for name, value in attributes.items())
     wanted = tuple(shape is not None for shape in shapes)
-    session = node_session(device, op, types, wanted, frozen, threads, **(provider_options or {}))
+    session = recent_session(device, op, types, wanted, frozen, threads, **(provider_options or {}))
     binding, buffers = session.io_binding(), {}
     for i, array in enumerate(inputs):
         if array is not None:
@@ -77,7 +79,7 @@ PADDED = {"pads": [1, 1, 1, 1]}
 CONVOLUTIONS = {
     "stem": ((2, 3, 21, 38), (64, 3, 7, 7), {"strides": [2, 2], "pads": [3] * 4, "channels_first": 1}),
     "grey": ((3, 8, 8, 1), (16, 1, 3, 3), PADDED),
-    "colour": ((2, 35, 18, 4), (72, 4, 5, 3), {"strides": [1, 2], "pads": [0, 2, 1, 0]}),
+    "colour": ((2, 35, 18, 2), (72, 2, 5, 3), {"strides": [1, 2], "pads": [0, 2, 1, 0]}),
     "patches": ((2, 9, 13, 3), (10, 3, 4, 4), {"strides": [4, 4]}),
     "thin-dilated": ((2, 9, 8, 2), (5, 2, 2, 3), {"strides": [2, 3], "dilations": [2, 1], "pads": [0, 2, 1, 0]}),
     "strided": ((3, 29, 26, 8), (24, 8, 3, 3), {"strides": [2, 2], **PADDED}),

@@ -18,7 +18,7 @@ bool suits(const Convolution& conv, const T* outputs) {
   if (conv.depth() > kMostDepth || conv.filters % kPackSize<T> || conv.filters > kMostFilters) return false;
   if (!is_aligned(outputs) || (sizeof(T) == 4 && !conv.tf32)) return false;
   cudaFuncAttributes compiled;
-  Cuda::check_cuda(cudaFuncGetAttributes(&compiled, multiply_squares<T>));
+  Cuda::check_cuda(cudaFuncGetAttributes(&compiled, sum_over_squares<T>));
   return compiled.ptxVersion >= 80;
 }
 
@@ -29,7 +29,7 @@ bool thin_output(Cuda& call, const Convolution& conv, const T* x, const float* w
   if (!suits(conv, y)) return false;
   const Tiling tiling(conv);
   const int words = tiling.steps * kStep * (kFilters + 1) + kStep + tiling.tile_words();
-  call.launch_with_shared(multiply_squares<T>, tiling.parts * tiling.chunks, kBlockThreads, 4 * words, tiling, x, w, y);
+  call.launch_with_shared(multiply_squares<T>, tiling.blocks(), kBlockThreads, 4 * words, tiling, x, w, y);
   return true;
 }
 
@@ -39,7 +39,7 @@ bool thin_weight_gradient(Cuda& call, const Convolution& conv, const T* dy, cons
   const Tiling tiling(conv);
   const Layout layout{1, tiling.parts, conv.filters * conv.depth(), 1};
   float* partial = call.scratch<float>(layout.large_size());
-  call.launch_with_shared(sum_over_squares<T>, tiling.parts * tiling.chunks, kBlockThreads,
+  call.launch_with_shared(sum_over_squares<T>, tiling.blocks(), kBlockThreads,
                           2 * sizeof(Slab<T>) + 4 * tiling.tile_words(), tiling, dy, x, partial);
   add_parts(call, layout, partial, Sums<float>{d_w});
   return true;

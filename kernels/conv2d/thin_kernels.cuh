@@ -5,66 +5,96 @@
 
 namespace ort_ops::cuda::thin {
 
-// A warp takes four rows of the square as left factors. The filters are so ordered that a lane's sums form packs.
+// The forward pass's right factors in shared memory, as [steps, kColumns / 2, lanes] of two fragments.
+template <class T>
+struct Weights {
+  static constexpr int kColumns = kFilters / kStep, kPack = kPackSize<T>;
+  uint4* quads;
+
+  // The filters are so ordered that a lane's sums form packs.
+  __device__ static int filter_of(int t, int sum) { return (sum / kPack * 4 + t) * kPack + sum % kPack; }
+
+  // Warp t brings the filters that the lanes with that t will sum.
+  __device__ void load(const Tiling& tiling, const float* w) const {
+    const int t = threadIdx.x / kWarpSize, first = tiling.first_filter();
+    for (int k = threadIdx.x % kWarpSize; k < tiling.steps * kStep; k += kWarpSize) {
+      float values[2 * kColumns];
+#pragma unroll
+      for (int i = 0; i < 2 * kColumns; ++i) {
+        const int filter = lesser(first + filter_of(t, i), tiling.conv.filters - 1);
+        values[i] = __ldg(w + filter * tiling.depth + lesser(k, tiling.depth - 1));
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * kColumns; ++i) {
+        uint32_t* words = &at(k / kStep, i / 2, (2 * t + i % 2) * 4 + k % 4).x;
+        words[i / 2 % 2 * 2 + k / 4 % 2] = as_tf32(narrow<T>(k < tiling.depth ? values[i] : 0));
+      }
+    }
+  }
+
+  __device__ uint4& at(int step, int column, int lane) const {
+    return quads[(step * kColumns + column) / 2 * kWarpSize + lane];
+  }
+};
+
+// The left factors are rows of the square, of which a warp takes kRows at a time.
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads, kResident)
     multiply_squares(Tiling tiling, const T* x, const float* w, T* y) {
-  constexpr int kRows = kSide / kWarps, kColumns = kFilters / kStep, kPack = kPackSize<T>;
-  extern __shared__ uint4 shared[];  // the weights [steps, kColumns / 2, lanes], as the lanes read them
-  uint32_t* const weights = reinterpret_cast<uint32_t*>(shared);
-  uint32_t *const places = weights + tiling.steps * kStep * kFilters, *const tile = places + (tiling.steps + 1) * kStep;
-  const Windows& windows = tiling.conv.windows;
-  const int filters = tiling.conv.filters, lane = threadIdx.x % kWarpSize, g = lane / 4, t = lane % 4;
-  const auto filter_of = [&](int t, int sum) {
-    return tiling.first_filter() + (sum / kPack * 4 + t) * kPack + sum % kPack;
-  };
-  const int padded_depth = tiling.steps * kStep;
-  for (int k = lane; k < padded_depth; k += kWarpSize) {
-#pragma unroll
-    for (int i = 0; i < kFilters / kWarps; ++i) {
-      const int owner = threadIdx.x / kWarpSize, filter = filter_of(owner, i);  // the lanes with t == owner sum it
-      const int quad = (k / kStep * kColumns + i / 2) / 2 * kWarpSize + (2 * owner + i % 2) * 4 + k % 4;
-      weights[4 * quad + i / 2 % 2 * 2 + k / 4 % 2] =
-          filter < filters && k < tiling.depth ? as_tf32(narrow<T>(__ldg(w + filter * tiling.depth + k))) : 0;
-    }
-  }
-  for (int k = threadIdx.x; k < padded_depth + kStep; k += kBlockThreads) places[k] = tiling.place(k);
+  constexpr int kRows = 2, kColumns = Weights<T>::kColumns, kPack = kPackSize<T>;
+  extern __shared__ uint4 shared[];
+  const Weights<T> weights{shared};
+  uint32_t* const places = reinterpret_cast<uint32_t*>(shared) + tiling.steps * kStep * kFilters;
+  uint32_t* const tile = places + (tiling.steps + 1) * kStep;
+  weights.load(tiling, w);
+  for (int k = threadIdx.x; k < (tiling.steps + 1) * kStep; k += kBlockThreads) places[k] = tiling.place(k);
 
-  const int first_row = threadIdx.x / kWarpSize * kRows, row_step = windows.down.stride * kPitch;
-  const uint32_t* corner = tile + first_row * row_step + g * windows.across.stride;
+  const Windows& windows = tiling.conv.windows;
+  const int lane = threadIdx.x % kWarpSize, g = lane / 4, t = lane % 4, row_step = windows.down.stride * kPitch;
+  const int filters = tiling.conv.filters, first_filter = tiling.first_filter() + Weights<T>::filter_of(t, 0);
+  // The next tile waits in registers while this one is multiplied.
+  auto next = Share<T>::load(tiling, tiling.part(), x);
   for (int index = tiling.part(); index < tiling.squares; index += tiling.parts) {
     const Square at = tiling.square(index);
-    tiling.load(at, x, tile);
-    tiling.prefetch(index + tiling.parts, x);
-    float sums[kRows][kColumns][4] = {};
-    const uint32_t *near = corner + places[t], *far = corner + places[t + 4];
+    next.store(tiling, tile);
+    next = Share<T>::load(tiling, index + tiling.parts, x);
 #pragma unroll 1
-    for (int step = 0; step < tiling.steps; ++step) {
-      Words<4> seen[kRows];
+    for (int row = threadIdx.x / kWarpSize * kRows; row < kSide; row += kWarps * kRows) {
+      float sums[kRows][kColumns][4] = {};
+      const uint32_t* corner = tile + row * row_step + g * windows.across.stride;
+      const uint32_t *near = corner + places[t], *far = corner + places[t + 4];
+#pragma unroll 1
+      for (int step = 0; step < tiling.steps; ++step) {
+        Words<4> seen[kRows];
 #pragma unroll
-      for (int i = 0; i < kRows * 4; ++i)
-        seen[i / 4].words[i % 4] = (i & 2 ? far : near)[i / 4 * row_step + i % 2 * 8 * windows.across.stride];
-      near = corner + places[(step + 1) * kStep + t], far = corner + places[(step + 1) * kStep + t + 4];
+        for (int i = 0; i < kRows * 4; ++i) {
+          seen[i / 4].words[i % 4] = (i & 2 ? far : near)[i / 4 * row_step + i % 2 * 8 * windows.across.stride];
+        }
+        near = corner + places[(step + 1) * kStep + t], far = corner + places[(step + 1) * kStep + t + 4];
 #pragma unroll
-      for (int j = 0; j < kColumns; j += 2) {
-        const uint4 two = shared[(step * kColumns + j) / 2 * kWarpSize + lane];
+        for (int j = 0; j < kColumns; j += 2) {
+          const uint4 two = weights.at(step, j, lane);
 #pragma unroll
-        for (int i = 0; i < kRows; ++i)
-          Tf32Core::multiply(sums[i][j], seen[i], {two.x, two.y}),
-              Tf32Core::multiply(sums[i][j + 1], seen[i], {two.z, two.w});
+          for (int i = 0; i < kRows; ++i) {
+            Tf32Core::multiply(sums[i][j], seen[i], {two.x, two.y});
+            Tf32Core::multiply(sums[i][j + 1], seen[i], {two.z, two.w});
+          }
+        }
       }
-    }
+      T* const first = y + windows.window(at.image, at.top + row, at.left + g) * filters + first_filter;
 #pragma unroll
-    for (int i = 0; i < 2 * kRows; ++i) {
-      const int row = at.top + first_row + i / 2, column = at.left + g + i % 2 * 8;
-      if (row >= windows.down.count || column >= windows.across.count) continue;
-      T* pixel = y + windows.window(at.image, row, column) * filters;
+      for (int i = 0; i < 2 * kRows; ++i) {
+        const bool inside =
+            (at.top + row + i / 2 < windows.down.count) & (at.left + g + i % 2 * 8 < windows.across.count);
+        T* const pixel = first + windows.window(0, i / 2, i % 2 * 8) * filters;
 #pragma unroll
-      for (int first = 0; first < 2 * kColumns; first += kPack) {
-        float values[kPack];
+        for (int sum = 0; sum < 2 * kColumns; sum += kPack) {
+          float values[kPack];
 #pragma unroll
-        for (int j = 0; j < kPack; ++j) values[j] = sums[i / 2][(first + j) / 2][i % 2 * 2 + j % 2];
-        if (filter_of(t, first) < filters) Pack<T>::rounded(values).store(pixel + filter_of(t, first));
+          for (int j = 0; j < kPack; ++j) values[j] = sums[i / 2][(sum + j) / 2][i % 2 * 2 + j % 2];
+          const int filter = Weights<T>::filter_of(0, sum);
+          if (inside & (first_filter + filter < filters)) Pack<T>::rounded(values).store(pixel + filter);
+        }
       }
     }
   }
@@ -137,8 +167,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResident)
 
   slabs[0].fetch(tiling, tiling.square(tiling.part()), 0, dy);
   for (int index = tiling.part(); index < tiling.squares; index += tiling.parts) {
-    tiling.load(tiling.square(index), x, tile);
-    tiling.prefetch(index + tiling.parts, x);
+    Share<T>::load(tiling, index, x).store(tiling, tile);
 #pragma unroll 1
     for (int top = 0, turn = 0; top < kSide; top += Slab<T>::kRows, turn ^= 1) {
       attention::finish_copies();
