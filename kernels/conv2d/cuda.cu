@@ -20,14 +20,14 @@ class Product {
   void output(const T* x, const Wide<T>* w, T* y) {
     const T *image = folded_image(x), *filter = packed_weights(w);
     if (by_cudnn(cudnn::Result::kOutput, image, filter, y)) return;
-    launch(direct_output<T>, conv_.windows.count() * conv_.filters, conv_, image, filter, y);
+    launch(direct_output, conv_.windows.count() * conv_.filters, conv_, image, filter, y);
   }
 
   void image_gradient(const T* dy, const Wide<T>* w, T* d_x) {
     const T* filter = packed_weights(w);
     T* image = folding_.copies_image ? call_.scratch<T>(image_size()) : d_x;
     if (!by_cudnn(cudnn::Result::kImage, image, filter, dy))
-      launch(direct_image<T>, image_size(), conv_, dy, filter, image);
+      launch(direct_image, image_size(), conv_, dy, filter, image);
     if (image == d_x) return;
     const Convolution& conv = folding_.original;
     launch(unfold_image<Bits>, conv.windows.pixels() * conv.channels, folding_, conv.channels, sizes_of(conv.windows),
@@ -38,7 +38,7 @@ class Product {
     const T* image = folded_image(x);
     T* filter = weights_fit() ? reinterpret_cast<T*>(d_w) : call_.scratch<T>(filter_size());
     if (!by_cudnn(cudnn::Result::kFilter, image, filter, dy)) {
-      launch(direct_filter<T>, filter_size() * kLayoutThreads, conv_, dy, image, filter);
+      launch(direct_filter, filter_size() * kLayoutThreads, conv_, dy, image, filter);
     }
     if (weights_fit()) return;
     const Convolution& conv = folding_.original;
@@ -99,7 +99,7 @@ class Product {
 template <class T>
 void convolve(Cuda& call, const Convolution& conv, const T* x, const Wide<T>* w, T* y) {
   if constexpr (!std::is_same_v<T, double>) {
-    if (cuda::thin_output(call, conv, x, w, y)) return;
+    if (cuda::thin::output(call, conv, x, w, y)) return;
   }
   cuda::Product<T>(call, call.stream(), conv).output(x, w, y);
 }
@@ -108,7 +108,7 @@ template <class T>
 void convolve_backward(Cuda& call, const Convolution& conv, const T* dy, const T* x, const Wide<T>* w, T* d_x,
                        Wide<T>* d_w) {
   if constexpr (!std::is_same_v<T, double>) {
-    if (d_w && cuda::thin_weight_gradient(call, conv, dy, x, d_w)) d_w = nullptr;
+    if (d_w && cuda::thin::weight_gradient(call, conv, dy, x, d_w)) d_w = nullptr;
   }
   cuda::Product<T> product(call, call.stream(), conv);
   if (!d_x || !d_w) {
