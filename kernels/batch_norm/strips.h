@@ -2,9 +2,8 @@
 #pragma once
 
 #include "batch_norm/operator.h"
-#include "common/cpu/chunks.h"
-#include "common/cpu/device.h"
 #include "common/cpu/isa.h"
+#include "common/cpu/widened.h"
 
 namespace ort_ops::cpu {
 
@@ -34,29 +33,27 @@ void for_patches(Cpu& call, ChannelRows size, const Body& body) {
   });
 }
 
-// `width` wide values from `offset` on, in place or in `buffer`; zeros for a null tensor.
-template <class T>
-const Wide<T>* read_strip(const T* data, int64_t offset, int width, Strip<Wide<T>>& buffer) {
-  static constexpr Strip<Wide<T>> kZeros = {};
-  if (!data) return kZeros;
-  if constexpr (std::is_same_v<T, Wide<T>>) {
-    return data + offset;
-  } else {
-    widen_chunk(data + offset, width, buffer);
-    return buffer;
-  }
+// A strip from `offset` on; zeros for a null tensor.
+template <class A>
+const A* read_strip(const A* data, int64_t offset) {
+  static constexpr Strip<A> kZeros = {};
+  return data ? data + offset : kZeros;
 }
 
 // Writes `value(i)` for each i below `width`.
-template <class T, class Value>
-void write_strip(T* to, int width, const Value& value) {
-  if constexpr (std::is_same_v<T, Wide<T>>) {
+template <class A, class Value>
+void write_strip(A* to, int width, const Value& value) {
 #pragma GCC ivdep
-    for (int i = 0; i < width; ++i) to[i] = value(i);
+  for (int i = 0; i < width; ++i) to[i] = value(i);
+}
+
+// Only float32 is worth compiling for a second instruction set.
+template <class A, class Loop>
+void run_strips(const Loop& loop) {
+  if constexpr (std::is_same_v<A, float>) {
+    vectorized(loop);
   } else {
-    Strip<Wide<T>> buffer;
-    write_strip(buffer, width, value);
-    write(buffer, width, to, false);
+    loop();
   }
 }
 

@@ -1,4 +1,4 @@
-#include "common/cpu/chunks.h"
+#include "common/cpu/widened.h"
 #include "common/registry.h"
 #include "conv2d/merged_groups.h"
 #include "conv2d/patches.h"
@@ -12,32 +12,6 @@ namespace {
 
 int64_t image_size(const Convolution& conv) { return conv.windows.pixels() * conv.channels; }
 int64_t output_size(const Convolution& conv) { return conv.windows.count() * conv.filters; }
-
-template <class T>
-const Wide<T>* widened(Cpu& call, const T* values, int64_t count) {
-  if constexpr (std::is_same_v<T, Wide<T>>) {
-    return values;
-  } else {
-    Wide<T>* wide = call.scratch<Wide<T>>(count);
-    call.parallel_for(count, 1,
-                      [&](int64_t begin, int64_t end) { widen_chunk(values + begin, end - begin, wide + begin); });
-    return wide;
-  }
-}
-
-// Has `fill(wide)` compute `count` values, which end up in `values`.
-template <class T, class Fill>
-void narrowed(Cpu& call, T* values, int64_t count, const Fill& fill) {
-  if constexpr (std::is_same_v<T, Wide<T>>) {
-    fill(values);
-  } else {
-    Wide<T>* wide = call.scratch<Wide<T>>(count);
-    fill(wide);
-    call.parallel_for(count, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; i += kChunkSize) write(wide + i, lesser(kChunkSize, end - i), values + i, false);
-    });
-  }
-}
 
 }  // namespace
 
@@ -58,10 +32,11 @@ template <class T>
 void convolve(Cpu& call, const Convolution& given, const T* x, const Wide<T>* w, T* y) {
   const MergedGroups groups(given);
   const Convolution& conv = groups.merged;
-  narrowed(call, y, output_size(conv), [&](auto* wide) {
-    ConvolutionMethod<Wide<T>>::of(conv).output(call, conv, widened(call, x, image_size(conv)), groups.weights(call, w),
-                                                wide);
-  });
+  Widened<T> wide(call);
+  const auto method = ConvolutionMethod<Wide<T>>::of(conv);
+  method.output(call, conv, wide.input(x, image_size(conv)), groups.weights(call, w),
+                wide.output(y, output_size(conv)));
+  wide.finish();
 }
 
 template <class T>
@@ -70,16 +45,14 @@ void convolve_backward(Cpu& call, const Convolution& given, const T* dy, const T
   const MergedGroups groups(given);
   const Convolution& conv = groups.merged;
   const auto method = ConvolutionMethod<Wide<T>>::of(conv);
-  const Wide<T>* gradient = widened(call, dy, output_size(conv));
+  Widened<T> wide(call);
+  const Wide<T>* gradient = wide.input(dy, output_size(conv));
   if (d_w) {
-    groups.weight_gradient(call, d_w, [&](auto* to) {
-      method.weight_gradient(call, conv, gradient, widened(call, x, image_size(conv)), to);
-    });
+    const Wide<T>* image = wide.input(x, image_size(conv));
+    groups.weight_gradient(call, d_w, [&](auto* to) { method.weight_gradient(call, conv, gradient, image, to); });
   }
-  if (d_x) {
-    narrowed(call, d_x, image_size(conv),
-             [&](auto* to) { method.image_gradient(call, conv, gradient, groups.weights(call, w), to); });
-  }
+  if (d_x) method.image_gradient(call, conv, gradient, groups.weights(call, w), wide.output(d_x, image_size(conv)));
+  wide.finish();
 }
 
 static const Registration<Cpu, Conv2d, Conv2dGrad> registration;
