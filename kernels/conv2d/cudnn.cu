@@ -179,7 +179,7 @@ std::unique_ptr<Plan> make_plan(void* handle, const Problem& problem) {
 // Neither a handle nor a plan may be used by two threads at once. Never destroyed: CUDA may be gone by then.
 struct Shared {
   std::mutex mutex;
-  std::map<std::pair<int, cudaStream_t>, void*> handles;
+  std::map<int, void*> handles;  // by device
   std::map<Integers, std::unique_ptr<Plan>> plans;
 };
 
@@ -192,7 +192,7 @@ bool run(Cuda& call, cudaStream_t stream, const Convolution& conv, Result result
 
   static Shared& shared = *new Shared;
   const std::lock_guard lock(shared.mutex);
-  void*& handle = shared.handles[{device, stream}];
+  void*& handle = shared.handles[device];
   if (!handle) check(api().create_handle(&handle));
   check(api().set_stream(handle, stream));
   const Integers key = problem.key(device);
