@@ -62,14 +62,36 @@ def traced_gradient(weight, initializers, gradients):
     return total
 
 
+def through_grad(path, feeds, of, seed, backend):
+    found = run(ort_ops.grad(path, of, output_grad=True), {**feeds, f"{of}_grad": seed}, backend)
+    return {name.removesuffix("_grad"): value for name, value in found.items() if name.endswith("_grad")}
+
+
+def through_a_step(path, feeds, of, seed, backend):
+    """With the fused operators. A first velocity is the gradient itself."""
+    trains = any(
+        a.name == "training_mode" and a.i
+        for n in onnx.load(path, load_external_data=False).graph.node
+        for a in n.attribute
+    )
+    options = {"batch_norm": "train" if trains else "frozen", "dropout": False, "split": False, "tie": False}
+    optimizer = ort_ops.optim.SGD(momentum=0.5)
+    one = ort_ops.Trainer(
+        path, backend, threads=1, output=of, loss=lambda y, target: (y * target).sum(), optimizer=optimizer, **options
+    )
+    float(one.step({**feeds, "target": seed}))
+    state, prefix = one._stepper.state, "state/momentum/"
+    return {name.removeprefix(prefix): state.read(name) for name in state.names if name.startswith(prefix)}
+
+
 def assert_gradients_match(path, feeds, of, seed, expected, backend):
     initializers = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer}
-    found = run(ort_ops.grad(path, of, output_grad=True), {**feeds, f"{of}_grad": seed}, backend)
-    gradients = {name.removesuffix("_grad"): value for name, value in found.items() if name.endswith("_grad")}
     largest = max(np.abs(gradient).max() for _, _, gradient in expected)
-    for name, weight, gradient in expected:
-        error = np.abs(traced_gradient(weight, initializers, gradients) - gradient).max()
-        assert error <= 1e-3 * np.abs(gradient).max() + 1e-6 * largest, name
+    for way in (through_grad, through_a_step):
+        gradients = way(path, feeds, of, seed, backend)
+        for name, weight, gradient in expected:
+            error = np.abs(traced_gradient(weight, initializers, gradients) - gradient).max()
+            assert error <= 1e-3 * np.abs(gradient).max() + 1e-6 * largest, (way.__name__, name)
 
 
 @cache
