@@ -1,5 +1,6 @@
 """Reads and writes model files, leaving external weights on disk."""
 
+import mmap
 import os
 import tempfile
 from collections.abc import Iterator
@@ -65,6 +66,13 @@ def _parse(data: bytes, label: str) -> onnx.ModelProto:
 def _initializers(model: ir.Model) -> Iterator[ir.Value]:
     for graph in model.graphs():
         yield from graph.initializers.values()
+
+
+def page_out(model: ir.Model) -> None:
+    """Let go of the memory that reading external weights has filled. They are read again when needed."""
+    for tensor in external_tensors(model):
+        if tensor.raw is not None and hasattr(mmap, "MADV_DONTNEED"):
+            tensor.raw.madvise(mmap.MADV_DONTNEED)
 
 
 def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:

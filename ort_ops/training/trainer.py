@@ -92,6 +92,7 @@ class Trainer:
     def _start(self, run: Run, state: dict[str, np.ndarray], backend: str, threads: int | None, providers: Any) -> None:
         threads = None if threads is None else arguments.whole("threads", threads, 1)
         self._run, self._stepper = run, Stepper(run, state, backend, threads, providers)
+        files.page_out(run.model)
         self._sources = sources.Opener(self._stepper.inputs, run)
 
     @classmethod

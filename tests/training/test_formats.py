@@ -32,3 +32,11 @@ def test_a_step_file_trains(backend):
         state = {name.removeprefix("next/"): value for name, value in results.items() if name.startswith("next/")}
         found += [results["loss"].item(), state["weight/w"].item()]
     assert found == [2.5, 0.5, 2.0, 1.25]
+
+
+def test_a_checkpoint_with_fused_operators_resumes(backend):
+    """It has convolution, BatchNorm, pooling, attention, LayerNorm, GELU and Dropout, at the precision float16."""
+    recorded, trainer = np.load(FILES / "fused_expected.npz"), load(FILES / "fused_checkpoint", backend)
+    batch = {name: recorded[name] for name in ("x", "target")}
+    assert trainer.steps == 3
+    np.testing.assert_allclose([float(trainer.step(batch)) for _ in range(5)], recorded["losses"], rtol=1e-2)
