@@ -47,7 +47,10 @@ def lay_out(arrays: Feeds, start: int = 0) -> tuple[dict[str, Slot], int]:
 
 def bind_array(binding: ort.IOBinding, name: str, array: np.ndarray) -> None:
     """The array must outlive the run."""
-    binding.bind_input(name, *Slot(0, array.dtype, array.shape).at(HOST, array.ctypes.data))
+    if array.dtype.isbuiltin == 1:
+        binding.bind_cpu_input(name, array)
+    else:  # ONNX Runtime does not know bfloat16 from NumPy
+        binding.bind_input(name, *Slot(0, array.dtype, array.shape).at(HOST, array.ctypes.data))
 
 
 class Layout:
