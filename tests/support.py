@@ -1,5 +1,7 @@
 """Running models on any element type, and finite differences."""
 
+import os
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -9,6 +11,12 @@ from ort_ops.testing import running
 
 FLOAT_TYPES = ["float32", "float64", "float16", "bfloat16"]
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
+THOROUGH = bool(os.environ.get("ORT_OPS_THOROUGH"))
+
+
+def some(cases):
+    """Every third of these costly variations, or with ORT_OPS_THOROUGH all of them."""
+    return list(cases)[:: 1 if THOROUGH else 3]
 
 
 def is_float(array):

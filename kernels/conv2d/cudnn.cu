@@ -129,8 +129,11 @@ struct Problem {
             conv.windows.count() * conv.filters * size};
   }
 
-  // Enough for an engine that copies all three tensors into another layout.
-  int64_t workspace_limit() const { return (64 << 20) + bytes()[0] + bytes()[1] + bytes()[2]; }
+  // Enough for an engine that copies all three tensors into another layout. Without tensor cores, the faster engines
+  // for the weights' gradient need more.
+  int64_t workspace_limit() const {
+    return (64 << 20) + (data_type() == kFloat && !conv.tf32 ? 4 : 1) * (bytes()[0] + bytes()[1] + bytes()[2]);
+  }
 
   Integers key(int device) const {
     Integers key{device,        int(result),  int(type),   conv.windows.images,

@@ -22,11 +22,11 @@ import ort_ops
 from ort_ops.graph.registry import EXPANSIONS, RULES
 from ort_ops.testing.oracle import flat, has_floats, shaped
 from tests.autodiff.differences import ENTRIES, check, plain_session
-from tests.support import open_session
+from tests.support import THOROUGH, open_session
 
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
 SEVERAL = "several nodes"
-ONE_EXPANDED_IN = 10  # for the test run; the coverage page is made from all
+ONE_EXPANDED_IN = 1 if THOROUGH else 10  # for the test run; the coverage page is made from all
 NOT_DIFFERENTIABLE = onnx.defs.OpSchema.DifferentiationCategory.NonDifferentiable
 
 

@@ -1,6 +1,7 @@
 """Every sample node against finite differences: however much is known of its shapes, and to second order."""
 
 import dataclasses
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,13 +10,14 @@ import ort_ops
 from ort_ops.testing.oracle import has_floats
 from tests.autodiff.differences import check, plain_session
 from tests.autodiff.samples import SAMPLES
-from tests.support import assert_close, run
+from tests.support import assert_close, run, some
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not depend on")
 
 
-@pytest.mark.parametrize("shapes", ["static", "dynamic", "unknown"])
-@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+@pytest.mark.parametrize(
+    ("sample", "shapes"), [*product(SAMPLES, ["dynamic"]), *some(product(SAMPLES, ["static", "unknown"]))], ids=str
+)
 def test_first_derivative(sample, shapes):
     model, feeds, wrt = sample.build(shapes)
     try:
@@ -32,7 +34,7 @@ def seeded_gradient(sample, shapes):
     return ort_ops.grad(model, "out0", wrt, output_grad=True), {**feeds, "out0_grad": seed}, wrt
 
 
-@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+@pytest.mark.parametrize("sample", some(SAMPLES), ids=str)
 def test_second_derivative(sample):
     model, feeds, wrt = seeded_gradient(sample, "dynamic")
     assert check(model, feeds, [*wrt, "out0_grad"], outputs=[f"{name}_grad" for name in wrt[:3]]) > 0
@@ -69,7 +71,7 @@ def converted(sample, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 5e-2), ("float64", 1e-3)])
-@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+@pytest.mark.parametrize("sample", some(SAMPLES), ids=str)
 def test_gradient_runs_in_every_type_that_the_operator_does(sample, dtype, tolerance):
     try:
         model, feeds, _ = converted(sample, dtype).build("dynamic")
