@@ -1,6 +1,6 @@
 """Mixed precision: which nodes of a float32 graph work in a half type, or may round to TF32."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -11,6 +11,7 @@ from ort_ops.graph.registry import OPERATORS
 from ort_ops.graph.value import Node, Value
 from ort_ops.passes.recognise.view import is_plain, origin
 from ort_ops.passes.splice import splice
+from ort_ops.passes.weights import all_nodes
 
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
 _MOVERS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
@@ -59,16 +60,9 @@ def _policy(node: Node) -> tuple[str, list[int]]:
     return "follows" if node.op_type in _MOVERS and not node.domain else "never", [0]
 
 
-def _all_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for body in node.bodies.values():
-            yield from _all_nodes(body.nodes)
-
-
 def allow_tf32(g: Builder) -> None:
     """Let our operators round float32 operands to TF32."""
-    for node in _all_nodes(g.nodes):
+    for node in all_nodes(g.nodes):
         operator = OPERATORS.get((node.domain, node.op_type))
         if operator is not None and "tf32" in operator.attributes:
             node.attributes = {**node.attributes, "tf32": ir.AttrInt64("tf32", 1)}
