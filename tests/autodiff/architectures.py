@@ -5,28 +5,7 @@ import transformers
 from torch import nn
 from torch.nn import functional
 
-
-class Residual(nn.Module):
-    def __init__(self, before, after, stride):
-        super().__init__()
-        self.body = nn.Sequential(
-            *(nn.Conv2d(before, after, 3, stride, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU()),
-            *(nn.Conv2d(after, after, 3, 1, 1, bias=False), nn.BatchNorm2d(after)),
-        )
-        projection = [nn.Conv2d(before, after, 1, stride, bias=False), nn.BatchNorm2d(after)]
-        self.shortcut = nn.Sequential(*projection * (stride > 1))
-
-    def forward(self, x):
-        return torch.relu(self.body(x) + self.shortcut(x))
-
-
-def resnet18():
-    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-    return nn.Sequential(
-        *(nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
-        *(Residual(before, after, after // before) for before, after in zip(widths, widths[1:], strict=False)),  # noqa: RUF007
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)),
-    )
+from benchmarks.step_models import resnet18
 
 
 class UNet(nn.Module):
@@ -93,7 +72,7 @@ def tokens(batch):
 
 
 ARCHITECTURES = {
-    "resnet18": (resnet18, images(64)),
+    "resnet18": (lambda: resnet18(classes=10), images(64)),
     "unet": (UNet, images(16)),
     "lstm": (lambda: Recurrent(nn.LSTM), tokens),
     "gru": (lambda: Recurrent(nn.GRU, bidirectional=True), tokens),
