@@ -1,8 +1,7 @@
 """Trainer on ragged inputs and targets."""
 
-import gc
 import json
-import sys
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -15,8 +14,8 @@ import ort_ops
 from ort_ops import Ragged, ops
 from ort_ops.cli import main
 from ort_ops.training.data import parquet, spool
+from tests.memory import growth
 from tests.ragged.test_data import refused
-from tests.serving.test_load import resident_bytes
 from tests.training.helpers import assert_same_bits, load, normal, plain_session, trainer
 
 TABLE, HEAD = normal(9, 4), normal(4, 3, seed=1)
@@ -257,26 +256,25 @@ def test_the_command_line_checks_and_trains_a_ragged_model(tmp_path, capsys):
     assert 'Classes, numbered from 0: ["a", "b", "c"]' in capsys.readouterr().out
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_ever_changing_row_counts_cause_no_rebuild_and_no_growth(device_backend, monkeypatch):
-    one, random = trainer(tagger(256), device_backend, loss="cross_entropy", lr=1e-4), np.random.RandomState(0)
+def train_on_ever_changing_row_counts(mark, backend):
+    one, random = trainer(tagger(256), backend, loss="cross_entropy", lr=1e-4), np.random.RandomState(0)
     opened, open_session = [], ort.InferenceSession.__init__
 
     def counted(*arguments, **keywords):
         opened.append(one.steps)
         open_session(*arguments, **keywords)
 
-    def train(row_counts):
-        for rows in row_counts:
-            bounds = [0, *np.sort(random.randint(rows, size=rows % 31)), rows]
-            words = Ragged(random.randint(9, size=rows), bounds)
-            float(one.step((words, words.values % 3)))
-        gc.collect()
-        return resident_bytes()
-
-    monkeypatch.setattr(ort.InferenceSession, "__init__", counted)
     counts = random.permutation(np.arange(100, 600))
-    marks = [train([600, *counts[:100]]), *map(train, np.split(counts[100:], 5))]
-    assert one.steps == 501 and len(opened) <= 2
-    # Keeping even the batches would take 450 kB in each interval.
-    assert np.median(np.diff(marks)) < 2**17
+    with mock.patch.object(ort.InferenceSession, "__init__", counted):
+        for row_counts in ([600, *counts[:100]], *np.split(counts[100:], 5)):
+            for rows in row_counts:
+                bounds = [0, *np.sort(random.randint(rows, size=rows % 31)), rows]
+                words = Ragged(random.randint(9, size=rows), bounds)
+                float(one.step((words, words.values % 3)))
+            mark()
+    assert one.steps == 501 and len(opened) <= 2, opened
+
+
+def test_ever_changing_row_counts_cause_no_rebuild_and_no_growth(device_backend):
+    # Keeping even the batches would take 450 kB in each interval. ONNX Runtime's arena may grow in one or two.
+    assert np.median(growth(train_on_ever_changing_row_counts, device_backend)) < 2**17

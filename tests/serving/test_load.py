@@ -1,15 +1,13 @@
 """Many threads, many calls, and several back ends in one process."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
-import pytest
 
 import ort_ops
 from ort_ops.runtime import backends
 from ort_ops.testing.running import quiet_options
+from tests.memory import growth
 from tests.serving.model import feeds, loss_and_gradient, model
 
 REQUESTS = [feeds(seed) for seed in range(10)]
@@ -46,18 +44,12 @@ def test_sessions_of_every_back_end_in_one_process():
     assert hammer(sessions * 3, 2100) == [2079, 21]
 
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+def serve_100_000_calls(mark, backend):
+    session = serve(backend)
+    for calls in (10_000, 100_000):
+        assert hammer([session], calls) == [calls - calls // 100, calls // 100]
+        mark()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_stays_flat_over_100_000_calls(device_backend):
-    session = serve(device_backend)
-    hammer([session], 10_000)
-    resident = [resident_bytes()]
-    for _ in range(10):
-        assert hammer([session], 10_000) == [9900, 100]
-        resident.append(resident_bytes())
-    # A leak shows in every interval. The allocator taking a 2 MiB huge page shows in one.
-    assert np.median(np.diff(resident)) * 10 < 3 * 2**20
-    assert resident[-1] - resident[0] < 16 * 2**20
+    assert growth(serve_100_000_calls, device_backend).item() < 3 * 2**20

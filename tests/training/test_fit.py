@@ -1,13 +1,11 @@
 import csv
-import gc
 import json
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ort_ops
+from tests.memory import growth
 from tests.training.helpers import assert_same_bits, classification, linear, network, predict, regression, trainer
 
 DATA = classification(rows=50)
@@ -185,18 +183,15 @@ def test_progress_is_a_bar_a_line_or_nothing(capsys):
     assert shown[False] == ""
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_memory_stays_flat_over_10000_steps(device_backend):
-    resident = []
-
+def fit_10000_steps(mark, backend):
     def batches():
         for step in range(10_001):
-            if step and step % 1000 == 0:
-                gc.collect()
-                resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * 4096)
+            if step in (1000, 10_000):
+                mark()
             yield {name: array[: 2 + step % 48] for name, array in DATA.items()}
 
-    classifier(device_backend).fit(batches(), progress=False)
-    # A leak shows in every interval. The allocator taking a 2 MiB huge page shows in one.
-    assert np.median(np.diff(resident)) * 9 < 2**20
-    assert resident[-1] - resident[0] < 8 * 2**20
+    classifier(backend).fit(batches(), progress=False)
+
+
+def test_memory_stays_flat_over_10000_steps(device_backend):
+    assert growth(fit_10000_steps, device_backend).item() < 2**20
