@@ -84,6 +84,23 @@ def test_empty_sequences(device, lengths, width):
     check_all(device, FLOATS[0], np.array(lengths, np.int64), width)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_scalar_rows_that_end_around_the_edges_of_windows(device, dtype):
+    """The CPU writes 8 KiB at a time, and 65,536 values in a task. Empty sequences lie on those edges too."""
+    ends = [[-17, -1, -1, 0, 0, 0, 1, 17], [0], [-1, 1], [], [-16, 16]]
+    near_edges = [4096 * edge + shift for edge in range(1, 34) for shift in ends[edge % 5]]
+    check_pool(device, dtype, np.array([0, 0, *near_edges, 4096 * 34, 4096 * 34]), 1, LINEAR_MODES)
+
+
+@pytest.mark.parametrize(("longest", "width"), [(5, 1), (19, 1), (5, 9)])
+def test_nan_wins_from_every_place_in_a_short_sequence(device, longest, width):
+    rows = [np.where(np.arange(n) == place, np.nan, 1) for n in range(1, longest + 1) for place in range(n)]
+    x = np.repeat(np.concatenate(rows, dtype=np.float32)[:, None], width, axis=1)
+    offsets, d_out = offsets_of(np.array([len(row) for row in rows])), np.ones((len(rows), width), np.float32)
+    assert np.isnan(run(device, "SequencePool", [x, offsets], [d_out.shape], mode="max")[0]).all()
+    np.testing.assert_array_equal(run(device, "SequenceMaxGrad", [d_out, x, offsets], [x.shape])[0], np.isnan(x))
+
+
 def test_every_mode_by_hand_and_without_rows(backend):
     """One session for all, since the decompositions are slow to build."""
     g = ort_ops.Builder()

@@ -1,4 +1,5 @@
 #include "common/cpu/loops.h"
+#include "common/cpu/scalar_rows.h"
 #include "common/cpu/segment_reduce.h"
 #include "common/registry.h"
 #include "sequence_pool/operator.h"
@@ -47,9 +48,9 @@ struct Pool {
       const auto row = [&](int step) {
         return *pick(step < rows, values + start + step, others + (rows == 0 && step == 0));
       };
-      Summary summary{row(0)};
-      for (int step = 1; step < kSteps; ++step) summary = summary.with({row(step)});
-      results[index] = summary.value;
+      A result = row(0);
+      for (int step = 1; step < kSteps; ++step) result = merge(result, row(step));
+      results[index] = result;
       if (rows > kSteps) fold(values + start, rows, 1, results + index);
       divide(results + index, 1, greater(rows, 1));
     });
@@ -69,9 +70,19 @@ struct Pool {
     out({sequence, block.column, 1, block.columns}, row);
   }
 
+  static A merge(A earlier, A later) {
+    if constexpr (std::is_same_v<Summary, Maximum<A>>) {
+      // One instruction keeps an earlier NaN, so only the rare later one needs a branch.
+      const A most = later > earlier ? later : earlier;
+      return later != later ? later : most;
+    } else {
+      return Summary{earlier}.with({later}).value;
+    }
+  }
+
   static void fold(const A* values, int rows, int columns, A* row) {
     fold_columns(values, rows, columns, Summary::none().value, row,
-                 [](A earlier, A later) { return Summary{earlier}.with({later}).value; });
+                 [](A earlier, A later) { return merge(earlier, later); });
   }
 
   void divide(A* row, int columns, int64_t length) const {
@@ -157,6 +168,20 @@ void copy_row(const T* from, int64_t width, T* to) {
   width == 1 ? void(*to = *from) : void(std::copy_n(from, width, to));
 }
 
+template <class T>
+void spread_scalars(Cpu& call, const Segments& segments, SequencePooling pooling, const T* d_out, T* dx) {
+  const int64_t* offsets = segments.offsets;
+  if (pooling.takes_one_row()) {
+    return write_scalar_rows(call, segments, dx, [=](int64_t i, Stretch<T> stretch) {
+      stretch.fill(T{});
+      stretch.set(pooling.row_taken(offsets[i], offsets[i + 1]), d_out[i]);
+    });
+  }
+  write_scalar_rows(call, segments, dx, [=](int64_t i, Stretch<T> stretch) {
+    stretch.fill(narrow<T>(widen(d_out[i]) / pooling.divisor<Wide<T>>(offsets[i + 1] - offsets[i])));
+  });
+}
+
 }  // namespace
 }  // namespace cpu::ragged
 
@@ -185,13 +210,14 @@ template <class T>
 void spread_pooled(Cpu& call, const Segments& segments, SequencePooling pooling, const T* d_out, T* dx) {
   using namespace cpu::ragged;
   const int64_t width = segments.width;
+  if (!pooling.takes_one_row() && !pooling.divides()) return expand_segments(call, segments, d_out, dx);
+  if (width == 1) return spread_scalars(call, segments, pooling, d_out, dx);
   if (pooling.takes_one_row()) {
     call.fill_zeros(dx, segments.rows * width);
     return for_sequences(call, segments, [&](int64_t place, int64_t begin, int64_t end) {
       if (begin < end) copy_row(d_out + place, width, dx + pooling.row_taken(begin, end) * width);
     });
   }
-  if (!pooling.divides()) return expand_segments(call, segments, d_out, dx);
   T* divided = call.scratch<T>(segments.count * width);
   for_sequences(call, segments, [&](int64_t place, int64_t begin, int64_t end) {
     const Wide<T> divisor = pooling.divisor<Wide<T>>(end - begin);

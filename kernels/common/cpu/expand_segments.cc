@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "common/cpu/loops.h"
+#include "common/cpu/scalar_rows.h"
 
 namespace ort_ops {
 namespace {
@@ -8,10 +9,6 @@ namespace {
 // Writes `count` elements of endless copies of `row`, starting at `column`.
 template <class T>
 void repeat_row(const T* row, int64_t width, int64_t column, int64_t count, T* to) {
-  if (width == 1) {
-    std::fill_n(to, count, *row);
-    return;
-  }
   const int64_t head = lesser(width - column, count);
   std::copy_n(row + column, head, to);
   std::copy_n(row, lesser(column, count - head), to + head);
@@ -23,6 +20,9 @@ void repeat_row(const T* row, int64_t width, int64_t column, int64_t count, T* t
 // Tasks share out the output rather than the sequences, so their lengths do not matter.
 template <class T>
 void expand_segments(Cpu& call, const Segments& segments, const T* x, T* out) {
+  if (segments.width == 1) {
+    return cpu::ragged::write_scalar_rows(call, segments, out, [=](int64_t i, auto stretch) { stretch.fill(x[i]); });
+  }
   constexpr int64_t kBufferSize = 8192 / sizeof(T);
   const int64_t width = segments.width, size = segments.rows * width;
   const int64_t* offsets = segments.offsets;
