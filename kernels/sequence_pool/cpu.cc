@@ -48,9 +48,9 @@ struct Pool {
       const auto row = [&](int step) {
         return *pick(step < rows, values + start + step, others + (rows == 0 && step == 0));
       };
-      A result = row(0);
-      for (int step = 1; step < kSteps; ++step) result = merge(result, row(step));
-      results[index] = result;
+      Summary summary{row(0)};
+      for (int step = 1; step < kSteps; ++step) summary = summary.with({row(step)});
+      results[index] = summary.value;
       if (rows > kSteps) fold(values + start, rows, 1, results + index);
       divide(results + index, 1, greater(rows, 1));
     });
@@ -70,19 +70,9 @@ struct Pool {
     out({sequence, block.column, 1, block.columns}, row);
   }
 
-  static A merge(A earlier, A later) {
-    if constexpr (std::is_same_v<Summary, Maximum<A>>) {
-      // One instruction keeps an earlier NaN, so only the rare later one needs a branch.
-      const A most = later > earlier ? later : earlier;
-      return later != later ? later : most;
-    } else {
-      return Summary{earlier}.with({later}).value;
-    }
-  }
-
   static void fold(const A* values, int rows, int columns, A* row) {
     fold_columns(values, rows, columns, Summary::none().value, row,
-                 [](A earlier, A later) { return merge(earlier, later); });
+                 [](A earlier, A later) { return Summary{earlier}.with({later}).value; });
   }
 
   void divide(A* row, int columns, int64_t length) const {

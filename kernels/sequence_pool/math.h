@@ -55,7 +55,13 @@ struct Maximum {
       return other;
     }
 #endif
+#ifdef __CUDA_ARCH__
     return {beats(other.value, value) ? other.value : value};
+#else
+    // One instruction keeps an earlier NaN, so only the rare later one needs a branch.
+    const A most = other.value > value ? other.value : value;
+    return {other.value != other.value ? other.value : most};
+#endif
   }
 };
 
