@@ -269,3 +269,10 @@ class Body:
         own = {*self.inputs, *(output for node in self.nodes for output in node.outputs)}
         read = [*(value for node in self.nodes for value in node.reads), *self.outputs]
         self.captured = [value for value in dict.fromkeys(read) if value is not None and value not in own]
+
+
+def origin(value: Value) -> Value:
+    """The value behind any Identity nodes."""
+    while (node := value.producer) is not None and node.op_type == "Identity" and not node.domain:
+        value = node.input(0)
+    return value

@@ -10,7 +10,7 @@ from ort_ops.errors import InputError
 from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
 from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.graph.value import Node, Value, origin
 
 EPSILON = float(np.float32(1e-5))
 VECTORS = ("Scale", "Bias", "Mean", "Variance")
@@ -187,15 +187,9 @@ BATCH_NORM_GRAD = register(
 )
 
 
-def _origin(value: Value) -> Value:
-    while (node := value.producer) is not None and node.op_type == "Identity" and not node.domain:
-        value = node.input(0)
-    return value
-
-
 def addends(dy: Value) -> tuple[Value, Value | None]:
     """The two terms of a gradient that is a sum, which saves a pass to add them; else the gradient and None."""
-    node = _origin(dy).producer
+    node = origin(dy).producer
     if node is None or (node.domain, node.op_type) not in _SUMS or len(node.inputs) != 2 or dy.shape is None:
         return dy, None
     first, second = node.input(0), node.input(1)
@@ -204,11 +198,11 @@ def addends(dy: Value) -> tuple[Value, Value | None]:
 
 def uses_own_statistics(node: Node) -> bool:
     """Whether inputs 3 and 4 are the mean and variance of input 0, and nobody can ask for their gradients by name."""
-    found = [_origin(value) for value in node.inputs[3:5] if value is not None]
+    found = [origin(value) for value in node.inputs[3:5] if value is not None]
     source = found[0].producer if found else None
     if source is None or (source.domain, source.op_type) != (INTERNAL_DOMAIN, BATCH_STATISTICS.name):
         return False
-    is_same = _origin(source.input(0)) is _origin(node.input(0))
+    is_same = origin(source.input(0)) is origin(node.input(0))
     return is_same and found == source.outputs[:2] and all(value.name is None for value in found)
 
 

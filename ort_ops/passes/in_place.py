@@ -6,8 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from ort_ops.graph.registry import OPERATORS
-from ort_ops.graph.value import Node, Value
-from ort_ops.passes.recognise.view import origin
+from ort_ops.graph.value import Node, Value, origin
 from ort_ops.passes.shape_sources import content_reads, read_for_content
 
 _VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "Dropout", "ExpandDims")

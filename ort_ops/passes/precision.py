@@ -8,8 +8,8 @@ from ort_ops.graph import dtypes
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.export import live_nodes
 from ort_ops.graph.registry import OPERATORS
-from ort_ops.graph.value import Node, Value
-from ort_ops.passes.recognise.view import is_plain, origin
+from ort_ops.graph.value import Node, Value, origin
+from ort_ops.passes.recognise.view import is_plain
 from ort_ops.passes.splice import splice
 from ort_ops.passes.weights import all_nodes
 

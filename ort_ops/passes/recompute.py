@@ -8,9 +8,8 @@ from math import prod
 from ort_ops.graph import dtypes
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.export import live_nodes
-from ort_ops.graph.value import Node, Value
+from ort_ops.graph.value import Node, Value, origin
 from ort_ops.passes.fixed_values import is_repeatable
-from ort_ops.passes.recognise.view import origin
 from ort_ops.passes.shape_sources import content_reads
 
 _TYPICAL_SIZE = 64  # stands for each run-time size, to weigh tensors against each other

@@ -9,7 +9,7 @@ from ort_ops.graph import dims, dtypes, idioms
 from ort_ops.graph.dims import Shape, Symbol
 from ort_ops.graph.operator import ValueCheck
 from ort_ops.graph.ragged import levels, names
-from ort_ops.graph.value import Value
+from ort_ops.graph.value import Value, origin
 from ort_ops.passes.normalise import Program
 from ort_ops.passes.splice import RELEASED, release
 from ort_ops.training.status import literal
@@ -81,9 +81,7 @@ class Objective:
                 f"The loss reads {value.name!r}, which {found}, but needs [rows, ...]. "
                 "Declare its shape, or give no loss (loss=None) if it is the loss."
             )
-        node = value.producer
-        while node is not None and node.op_type == "Identity":
-            node = node.input(0).producer
+        node = origin(value).producer
         if logits and node is not None and node.op_type in ("Softmax", "Sigmoid"):
             warnings.warn(
                 f"The loss takes logits, but {value.name!r} has been through {node.op_type}. "
@@ -156,9 +154,7 @@ class Objective:
 
     def _ragged_rows(self, target: Target, inferred: dims.Dim, bounds: Value) -> dims.Dim:
         """A name for the rows of a ragged target, which tells a Trainer what else is split as the target is."""
-        inputs = self.program.builder.inputs
-        while bounds.producer is not None and bounds.producer.op_type == "Identity":
-            bounds = bounds.producer.input(0)
+        inputs, bounds = self.program.builder.inputs, origin(bounds)
         owner = names.owner(str(bounds.name), inputs)
         if owner is not None and names.of_levels(owner, inputs)[-1] == bounds.name:
             inferred = (inputs[owner].shape or (inferred,))[0]

@@ -9,10 +9,9 @@ from ort_ops.graph import dtypes
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.operator import ValueCheck
 from ort_ops.graph.registry import OPERATORS
-from ort_ops.graph.value import Node, Value
+from ort_ops.graph.value import Node, Value, origin
 from ort_ops.ops.first_fault import FIRST_FAULT
 from ort_ops.passes.fixed_values import is_repeatable
-from ort_ops.passes.recognise.view import origin
 
 
 def literal(text: object) -> str:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import ml_dtypes
 
 from ort_ops.graph import dtypes
-from ort_ops.graph.value import Node, Value
+from ort_ops.graph.value import Node, Value, origin
 from ort_ops.ops.activation import ACTIVATION, GELU_CUBIC, GELU_LINEAR
 from ort_ops.ops.row_softmax import ROW_SOFTMAX
-from ort_ops.passes.recognise.view import View, made_by, number, origin
+from ort_ops.passes.recognise.view import View, made_by, number
 
 # The coefficient of each x^i gate^j, by (i, j).
 Polynomial = dict[tuple[int, int], float]

@@ -10,7 +10,7 @@ import numpy as np
 from ort_ops.graph import dims, dtypes, idioms
 from ort_ops.graph.dims import Dim, Symbol
 from ort_ops.graph.idioms import shape_of, size_of
-from ort_ops.graph.value import Node, Value
+from ort_ops.graph.value import Node, Value, origin
 from ort_ops.ops.attention import FUSED_ATTENTION
 from ort_ops.passes.recognise.attention_heads import (
     HEADS_FIRST,
@@ -22,7 +22,7 @@ from ort_ops.passes.recognise.attention_heads import (
     stacked,
 )
 from ort_ops.passes.recognise.attention_scores import Dropout, Edit, mask_inputs, trace_scores, trace_weights, undropped
-from ort_ops.passes.recognise.view import View, made_by, origin
+from ort_ops.passes.recognise.view import View, made_by
 
 _LARGEST_HEAD = 128  # beyond it the CUDA kernels are slower than separate products
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from ort_ops.graph import contents, dims
 from ort_ops.graph.dims import Shape, Symbol
 from ort_ops.graph.idioms import size_of
-from ort_ops.graph.value import Node, Value
-from ort_ops.passes.recognise.view import made_by, number, origin
+from ort_ops.graph.value import Node, Value, origin
+from ort_ops.passes.recognise.view import made_by, number
 
 IN_ORDER, HEADS_FIRST, TRANSPOSED = (0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 1, 2)
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.operator import INTERNAL_DOMAIN
-from ort_ops.graph.value import Node, Value
+from ort_ops.graph.value import Node, Value, origin
 from ort_ops.ops.attention_spans import ATTENTION_SPANS
 from ort_ops.passes.recognise.attention_heads import scaled
-from ort_ops.passes.recognise.view import View, made_by, number, origin
+from ort_ops.passes.recognise.view import View, made_by, number
 
 _DEPTH = 8  # of the steps that are followed back
 # Exporters build the same mask for each layer from these.

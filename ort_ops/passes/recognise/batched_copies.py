@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from ort_ops.graph import dtypes
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.operator import INTERNAL_DOMAIN
-from ort_ops.graph.value import Node, Value
+from ort_ops.graph.value import Node, Value, origin
 from ort_ops.ops.weight_copies import JOIN_THREE, NARROW, SPLIT_THREE
-from ort_ops.passes.recognise.view import View, made_by, origin
+from ort_ops.passes.recognise.view import View, made_by
 from ort_ops.passes.splice import splice
 
 

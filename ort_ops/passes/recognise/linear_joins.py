@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from ort_ops.graph import idioms
 from ort_ops.graph.operator import INTERNAL_DOMAIN
-from ort_ops.graph.value import Node, Value
+from ort_ops.graph.value import Node, Value, origin
 from ort_ops.passes.recognise.linear import made_by_linear, rebuilt
-from ort_ops.passes.recognise.view import View, origin
+from ort_ops.passes.recognise.view import View
 
 _ALIGNED_COLUMNS = 64
 _FEWEST_CLASSES = 1024  # below which the products are too small for alignment to matter

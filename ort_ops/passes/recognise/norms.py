@@ -7,9 +7,9 @@ import numpy as np
 
 from ort_ops.graph import contents, dtypes, idioms
 from ort_ops.graph.operator import INTERNAL_DOMAIN
-from ort_ops.graph.value import Node, Value
+from ort_ops.graph.value import Node, Value, origin
 from ort_ops.ops.row_norm import ROW_NORM
-from ort_ops.passes.recognise.view import View, made_by, number, origin
+from ort_ops.passes.recognise.view import View, made_by, number
 
 _CENTRED = {"LayerNormalization": 1, "RMSNormalization": 0, "SimplifiedLayerNormalization": 0}
 

@@ -6,12 +6,12 @@ from functools import reduce
 from ort_ops.graph import dtypes
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.operator import INTERNAL_DOMAIN
-from ort_ops.graph.value import Node, Value
+from ort_ops.graph.value import Node, Value, origin
 from ort_ops.ops.add_up import ADD_UP
 from ort_ops.ops.linear import LINEAR_GRAD
 from ort_ops.passes.recognise.batched_copies import batch_copies
 from ort_ops.passes.recognise.linear import made_by_linear, rebuilt
-from ort_ops.passes.recognise.view import View, made_by, origin
+from ort_ops.passes.recognise.view import View, made_by
 from ort_ops.passes.splice import splice
 
 

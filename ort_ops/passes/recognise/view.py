@@ -12,19 +12,14 @@ from ort_ops.graph.builder import Builder
 from ort_ops.graph.dims import Symbol
 from ort_ops.graph.export import live_nodes
 from ort_ops.graph.registry import RULES
-from ort_ops.graph.value import Node, Value
+from ort_ops.graph.value import Node, Value, origin
+from ort_ops.passes.shape_sources import content_reads
 
 
 def is_plain(node: Node) -> bool:
     """Whether a pattern may swallow the node, which would lose a gradient rule that the user registered."""
     rule = RULES.get((node.domain, node.op_type))
     return not node.aliased and (rule is None or getattr(rule, "__module__", "").startswith("ort_ops."))
-
-
-def origin(value: Value) -> Value:
-    while (node := value.producer) is not None and node.op_type == "Identity" and not node.domain:
-        value = node.input(0)
-    return value
 
 
 def made_by(value: Value | None, *op_types: str, domain: str = "") -> Node | None:
@@ -73,8 +68,8 @@ class View:
         for node in nodes:
             if node.op_type == "Identity" and not node.domain:
                 self._origins[node.output] = origin(node.output)
-            elif node.op_type not in ("Shape", "Size"):
-                for value in node.reads[:1] if node.op_type == "CastLike" else node.reads:
+            else:
+                for value in content_reads(node):
                     if value is not None:
                         self._readers[origin(value)].append(node)
 
