@@ -35,12 +35,13 @@ function(find_cudart)
   set(cudart "${library}" PARENT_SCOPE)
 endfunction()
 
-# Adds the sources, and the CUDA runtime, to a target.
+# Adds the sources, and the CUDA runtime, to a target. A file such as x.sm_90a.cu uses instructions that no other
+# generation has, and is always compiled for that one alone.
 function(target_cuda_sources target)
   choose_gencode()
   find_cudart()
   set(flags -std=c++17 -O2 -ccbin "${CMAKE_CXX_COMPILER}" -Xcompiler=-fPIC,-fvisibility=hidden -Xfatbin=-compress-all
-            "-I${CMAKE_CURRENT_SOURCE_DIR}" ${gencode})
+            "-I${CMAKE_CURRENT_SOURCE_DIR}")
   if(STRICT)
     list(APPEND flags -Werror=all-warnings)
   endif()
@@ -50,9 +51,14 @@ function(target_cuda_sources target)
   foreach(source IN LISTS ARGN)
     string(REPLACE "/" "." object "${source}.o")
     set(object "${CMAKE_CURRENT_BINARY_DIR}/${object}")
+    set(targets ${gencode})
+    if(source MATCHES "\\.sm_([0-9]+a)\\.cu$")
+      set(targets "-gencode=arch=compute_${CMAKE_MATCH_1},code=sm_${CMAKE_MATCH_1}")
+    endif()
     add_custom_command(
       OUTPUT "${object}"
-      COMMAND "${NVCC}" ${flags} -MD -MF "${object}.d" -c "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${object}"
+      COMMAND "${NVCC}" ${flags} ${targets} -MD -MF "${object}.d"
+              -c "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${object}"
       DEPENDS "${source}"
       DEPFILE "${object}.d"
       COMMENT "Building CUDA object ${source}"

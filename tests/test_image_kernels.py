@@ -63,9 +63,9 @@ def bind(device, op, inputs, shapes, shift=0, threads=2, provider_options=None, 
     return run
 
 
-def check(device, op, inputs, skipped=(), shift=0, tolerance=None, **attributes):
+def check(device, op, inputs, unwanted=(), shift=0, tolerance=None, **attributes):
     expected = reference(op, inputs, **attributes)
-    shapes = [None if index in skipped else value.shape for index, value in enumerate(expected)]
+    shapes = [None if index in unwanted else value.shape for index, value in enumerate(expected)]
     results = bind(device, op, inputs, shapes, shift, **attributes)()
     for index, (result, value) in enumerate(zip(results, expected, strict=True)):
         if result is not None:

@@ -2,32 +2,33 @@
 #include "conv2d/cudnn.cuh"
 #include "conv2d/direct.cuh"
 #include "conv2d/side_stream.cuh"
+#include "conv2d/split.cuh"
 #include "conv2d/thin.cuh"
 
 namespace ort_ops {
 namespace cuda {
 namespace {
 
-// One of the three products of a convolution, with the copies around it, on one stream.
+// One of the three products of a convolution, with the copies around it.
 template <class T>
 class Product {
   using Bits = std::conditional_t<sizeof(T) == 2, Float16, T>;  // copies serve both half types
 
  public:
-  Product(Cuda& call, cudaStream_t stream, const Convolution& conv)
-      : call_(call), stream_(stream), folding_(conv, kPackSize<T>), conv_(folding_.folded) {}
+  Product(Cuda& call, const Convolution& conv) : call_(call), folding_(conv, kPackSize<T>), conv_(folding_.folded) {}
 
   void output(const T* x, const Wide<T>* w, T* y) {
     const T *image = folded_image(x), *filter = packed_weights(w);
-    if (by_cudnn(cudnn::Result::kOutput, image, filter, y)) return;
+    if (by_split(split::output, image, filter, y) || by_cudnn(cudnn::Result::kOutput, image, filter, y)) return;
     launch(direct_output, conv_.windows.count() * conv_.filters, conv_, image, filter, y);
   }
 
   void image_gradient(const T* dy, const Wide<T>* w, T* d_x) {
     const T* filter = packed_weights(w);
     T* image = folding_.copies_image ? call_.scratch<T>(image_size()) : d_x;
-    if (!by_cudnn(cudnn::Result::kImage, image, filter, dy))
+    if (!by_split(split::image_gradient, dy, filter, image) && !by_cudnn(cudnn::Result::kImage, image, filter, dy)) {
       launch(direct_image, image_size(), conv_, dy, filter, image);
+    }
     if (image == d_x) return;
     const Convolution& conv = folding_.original;
     launch(unfold_image<Bits>, conv.windows.pixels() * conv.channels, folding_, conv.channels, sizes_of(conv.windows),
@@ -37,7 +38,7 @@ class Product {
   void weight_gradient(const T* dy, const T* x, Wide<T>* d_w) {
     const T* image = folded_image(x);
     T* filter = weights_fit() ? reinterpret_cast<T*>(d_w) : call_.scratch<T>(filter_size());
-    if (!by_cudnn(cudnn::Result::kFilter, image, filter, dy)) {
+    if (!by_split(split::filter_gradient, dy, image, filter) && !by_cudnn(cudnn::Result::kFilter, image, filter, dy)) {
       launch(direct_filter, filter_size() * kLayoutThreads, conv_, dy, image, filter);
     }
     if (weights_fit()) return;
@@ -75,20 +76,22 @@ class Product {
     return folded;
   }
 
+  template <class Function>
+  bool by_split(Function function, const T* first, const T* second, T* result) {
+    if constexpr (std::is_same_v<T, float>) return function(call_, conv_, first, second, result);
+    return false;
+  }
+
   bool by_cudnn(cudnn::Result result, const T* image, const T* filter, const T* output) {
-    return cudnn::run(call_, stream_, conv_, result, {kElementType<T>, image, filter, output});
+    return cudnn::run(call_, conv_, result, {kElementType<T>, image, filter, output});
   }
 
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), int64_t threads, const Arguments&... arguments) {
-    const int64_t blocks = ceil_div(threads, kLayoutThreads);
-    if (blocks > INT32_MAX) fail("The tensors are too large for one CUDA launch.");
-    cudaLaunchConfig_t configuration{dim3(blocks), dim3(kLayoutThreads), 0, stream_, nullptr, 0};
-    Cuda::check_cuda(cudaLaunchKernelEx(&configuration, kernel, arguments...));
+    call_.launch(kernel, ceil_div(threads, kLayoutThreads), kLayoutThreads, arguments...);
   }
 
   Cuda& call_;
-  cudaStream_t stream_;
   const Folding folding_;
   const Convolution& conv_;
 };
@@ -101,7 +104,7 @@ void convolve(Cuda& call, const Convolution& conv, const T* x, const Wide<T>* w,
   if constexpr (!std::is_same_v<T, double>) {
     if (cuda::thin::output(call, conv, x, w, y)) return;
   }
-  cuda::Product<T>(call, call.stream(), conv).output(x, w, y);
+  cuda::Product<T>(call, conv).output(x, w, y);
 }
 
 template <class T>
@@ -110,7 +113,7 @@ void convolve_backward(Cuda& call, const Convolution& conv, const T* dy, const T
   if constexpr (!std::is_same_v<T, double>) {
     if (d_w && cuda::thin::weight_gradient(call, conv, dy, x, d_w)) d_w = nullptr;
   }
-  cuda::Product<T> product(call, call.stream(), conv);
+  cuda::Product<T> product(call, conv);
   if (!d_x || !d_w) {
     if (d_x) product.image_gradient(dy, w, d_x);
     if (d_w) product.weight_gradient(dy, x, d_w);
@@ -118,7 +121,8 @@ void convolve_backward(Cuda& call, const Convolution& conv, const T* dy, const T
   }
   const cuda::SideStream side(call.stream());
   product.weight_gradient(dy, x, d_w);
-  cuda::Product<T>(call, side.get(), conv).image_gradient(dy, w, d_x);
+  call.switch_to(side.get());
+  product.image_gradient(dy, w, d_x);
 }
 
 static const Registration<Cuda, Conv2d, Conv2dGrad> registration;

@@ -188,7 +188,7 @@ struct Shared {
 
 }  // namespace
 
-bool run(Cuda& call, cudaStream_t stream, const Convolution& conv, Result result, const Tensors& tensors) {
+bool run(Cuda& call, const Convolution& conv, Result result, const Tensors& tensors) {
   const Problem problem{conv, result, tensors.type};
   int device = 0;
   Cuda::check_cuda(cudaGetDevice(&device));
@@ -197,7 +197,7 @@ bool run(Cuda& call, cudaStream_t stream, const Convolution& conv, Result result
   const std::lock_guard lock(shared.mutex);
   void*& handle = shared.handles[device];
   if (!handle) check(api().create_handle(&handle));
-  check(api().set_stream(handle, stream));
+  check(api().set_stream(handle, call.stream()));
   const Integers key = problem.key(device);
   auto known = shared.plans.find(key);
   if (known == shared.plans.end()) known = shared.plans.emplace(key, make_plan(handle, problem)).first;
@@ -207,8 +207,7 @@ bool run(Cuda& call, cudaStream_t stream, const Convolution& conv, Result result
   const void* given[] = {tensors.image, tensors.filter, tensors.output};
   void* pointers[std::size(given)];
   const auto copy = [&](int index, const void* from, const void* to) {
-    Cuda::check_cuda(
-        cudaMemcpyAsync(const_cast<void*>(to), from, problem.bytes()[index], cudaMemcpyDeviceToDevice, stream));
+    call.copy(static_cast<const char*>(from), problem.bytes()[index], static_cast<char*>(const_cast<void*>(to)));
   };
   for (int i = 0; i < int(std::size(given)); ++i) {
     const bool is_aligned = reinterpret_cast<uintptr_t>(given[i]) % kAlignment == 0;

@@ -16,7 +16,7 @@ struct Tensors {
   const void *image, *filter, *output;
 };
 
-// Queues the work on `stream`. Returns false if cuDNN has no engine for it. The padding must be equal on both sides.
-bool run(Cuda& call, cudaStream_t stream, const Convolution& conv, Result result, const Tensors& tensors);
+// Returns false if cuDNN has no engine for it. The padding must be equal on both sides.
+bool run(Cuda& call, const Convolution& conv, Result result, const Tensors& tensors);
 
 }  // namespace ort_ops::cudnn

@@ -6,6 +6,7 @@
 #include "common/registry.h"
 #include "linear/cublas_lt.cuh"
 #include "linear/moves.cuh"
+#include "split_product/product.cuh"
 
 namespace ort_ops {
 namespace cuda {
@@ -28,18 +29,40 @@ void multiply_as_it_is(Cuda& call, const Multiplication<T, Out>& job) {
   fail("cuBLASLt cannot multiply %s on this GPU. Use another type.", describe(kElementType<T>).c_str());
 }
 
-bool is_hopper() {
-  int device = 0, generation = 0;
-  Cuda::check_cuda(cudaGetDevice(&device));
-  Cuda::check_cuda(cudaDeviceGetAttribute(&generation, cudaDevAttrComputeCapabilityMajor, device));
-  return generation == 9;
+// If it `turns`, the transposed product is taken, which swaps the factors.
+split::Product as_split(const Multiplication<float, float>& job, bool turns) {
+  const auto turned = [](Matrix<float> matrix) { return matrix.transposed = !matrix.transposed, matrix; };
+  const auto places = [](int64_t stride, bool transposed) {
+    return transposed ? split::Places::of_matrix(1, stride) : split::Places::of_matrix(stride, 1);
+  };
+  const Matrix<float> left = turns ? turned(job.right) : job.left, right = turns ? turned(job.left) : job.right;
+  const int64_t rows = turns ? job.columns : job.rows;
+  return {rows,
+          turns ? job.rows : job.columns,
+          job.depth,
+          left.transposed ? split::Patches::of_matrix(left.data, job.depth, rows, left.stride)
+                          : split::Patches::of_matrix(left.data, rows, job.depth, left.stride),
+          left.transposed,
+          right.data,
+          places(right.stride, right.transposed),
+          {job.out, places(job.stride, turns), job.addend, job.bias, turns}};
+}
+
+// The larger factor is best on the left, but only the right may have any stride.
+bool try_to_split(Cuda& call, const Multiplication<float, float>& job) {
+  if (job.tf32) return false;
+  for (const bool turns : {job.columns > job.rows, job.columns <= job.rows}) {
+    const split::Product product = as_split(job, turns);
+    if (product.rows >= kLongSide && split::suits(product)) return split::multiply(call, product), true;
+  }
+  return false;
 }
 
 // Hopper reads TF32 operands at full speed only along the depth. Turning a small one costs less than that gains.
 void turn_small_factor(Cuda& call, Multiplication<float, float>& job) {
   constexpr int64_t kMostElements = 16 << 20;
   const int64_t shorter = lesser(job.rows, job.columns), longer = greater(job.rows, job.columns);
-  if (!job.tf32 || 2 * shorter > longer || shorter * job.depth > kMostElements || !is_hopper()) return;
+  if (!job.tf32 || 2 * shorter > longer || shorter * job.depth > kMostElements || Cuda::generation() != 9) return;
   if (shorter % 4 || job.depth % 4 || !is_aligned(job.left.data) || !is_aligned(job.right.data)) return;
   if (job.rows == shorter && job.left.transposed) job.left = turned(call, job.left, job.depth, shorter);
   if (job.columns == shorter && !job.right.transposed) job.right = turned(call, job.right, job.depth, shorter);
@@ -101,6 +124,9 @@ void multiply(Cuda& call, const Multiplication<T, Out>& job) {
     fail("On CUDA, a matrix needs fewer than 2^31 rows and columns. Use a smaller batch.");
   }
   if (job.stride > job.columns) fill(call, job.out + job.columns, job.rows, job.stride - job.columns, job.stride);
+  if constexpr (std::is_same_v<T, float>) {
+    if (try_to_split(call, job)) return;
+  }
   const bool is_large = double(job.rows) * job.columns * job.depth >= kLargeProduct &&
                         std::min({job.rows, job.columns, job.depth}) >= kLongSide;
   const bool uses_tensor_cores = sizeof(T) == 2 || (sizeof(T) == 4 && job.tf32);

@@ -12,11 +12,11 @@ void Cuda::check_cuda(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(std::string("CUDA failed: ") + cudaGetErrorString(error));
 }
 
-int Cuda::processors() {
-  int device = 0, count = 0;
+int Cuda::attribute(cudaDeviceAttr which) {
+  int device = 0, value = 0;
   check_cuda(cudaGetDevice(&device));
-  check_cuda(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
-  return count;
+  check_cuda(cudaDeviceGetAttribute(&value, which, device));
+  return value;
 }
 
 // An arena's scratch is tied to the stream: once freed, other streams cannot have it until our kernels are done. But

@@ -29,9 +29,12 @@ class Cuda final : public Call {
   }
 
   cudaStream_t stream() const { return stream_; }
+  // Later work goes to this stream, which the caller must order with the node's. Scratch stays tied to the node's.
+  void switch_to(cudaStream_t stream) { stream_ = stream; }
   static void check_cuda(cudaError_t error);
 
-  static int processors();
+  static int processors() { return attribute(cudaDevAttrMultiProcessorCount); }
+  static int generation() { return attribute(cudaDevAttrComputeCapabilityMajor); }
 
   template <class Kernel>
   static int blocks_per_processor(Kernel kernel, int threads) {
@@ -54,6 +57,7 @@ class Cuda final : public Call {
   const int64_t* read_back(const int64_t* data, int64_t count);
 
  private:
+  static int attribute(cudaDeviceAttr which);
   void* allocate(size_t bytes) override;
   void launch_erased(const void* kernel, int64_t blocks, int threads, int shared_bytes, void** arguments);
 
