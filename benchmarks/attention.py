@@ -6,42 +6,18 @@ python -m benchmarks.attention [cuda | cpu]
 import sys
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
-import onnxruntime as ort
 import torch
 from torch.nn import functional
 
-import ort_ops
+from benchmarks.bound_node import bound_operator
 from benchmarks.step_models import MODELS
 from benchmarks.timing import Action, median_time
-from ort_ops.graph import dtypes
 from ort_ops.ops.attention import FUSED_ATTENTION, FUSED_ATTENTION_GRAD
 from ort_ops.ops.attention_spans import ATTENTION_SPANS
 
 HEADS, SIZES = 12, {"encoder": 32, "gpt2": 64}
 PRECISIONS = {"cuda": ["bfloat16", "tf32", "float32"], "cpu": ["float32"]}
-
-
-def _type(tensor: torch.Tensor) -> dtypes.DataType:
-    return dtypes.parse(str(tensor.dtype).removeprefix("torch."))
-
-
-def _bound(operator: Any, inputs: list[Any], outputs: list[torch.Tensor], **attributes: Any) -> Action:
-    """Runs one node on these tensors."""
-    g, device = ort_ops.Builder(), outputs[0].device.type
-    values = [None if x is None else g.input(f"in{i}", _type(x), list(x.shape)) for i, x in enumerate(inputs)]
-    results = {f"out{i}": y for i, y in enumerate(operator(*values, **attributes)[: len(outputs)])}
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = ort_ops.session(g.model(None, **results), device, sess_options=options)
-    binding = session.io_binding()
-    for bind, stem, tensors in [(binding.bind_input, "in", inputs), (binding.bind_output, "out", outputs)]:
-        for i, x in enumerate(tensors):
-            if x is not None:
-                bind(f"{stem}{i}", device, 0, int(_type(x)), list(x.shape), x.data_ptr())
-    binding.tensors = inputs, outputs  # it holds only their addresses
-    return partial(session.run_with_iobinding, binding)
 
 
 def _ours(packed: torch.Tensor, d_out: torch.Tensor, visible: torch.Tensor, tf32: bool) -> dict[str, Action]:
@@ -50,9 +26,9 @@ def _ours(packed: torch.Tensor, d_out: torch.Tensor, visible: torch.Tensor, tf32
     spans = torch.empty(batch, 1, length, 3, dtype=torch.int64, device=device)
     out, stats = torch.empty_like(d_out), torch.empty(batch, HEADS, length, 2, device=device)
     inputs = [packed, None, None, bias, None, spans]
-    node = partial(_bound, heads=HEADS, scale=(width / HEADS) ** -0.5, tf32=int(tf32))
+    node = partial(bound_operator, heads=HEADS, scale=(width / HEADS) ** -0.5, tf32=int(tf32))
     return {
-        "spans": _bound(ATTENTION_SPANS, [bias], [spans]),
+        "spans": bound_operator(ATTENTION_SPANS, [bias], [spans]),
         "forward": node(FUSED_ATTENTION, inputs, [out, stats]),
         "backward": node(FUSED_ATTENTION_GRAD, [d_out, out, stats, *inputs], [torch.empty_like(packed)]),
     }

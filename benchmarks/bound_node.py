@@ -1,6 +1,7 @@
 """Runs one node in ONNX Runtime on PyTorch's tensors, with no copies."""
 
 import ctypes
+from functools import partial
 from typing import Any, ClassVar
 
 import onnx
@@ -11,6 +12,8 @@ from onnx import helper, numpy_helper
 import ort_ops
 from benchmarks.kernel_cases import Problem
 from benchmarks.plain_graphs import plain_model
+from benchmarks.timing import Action
+from ort_ops.graph import dtypes
 from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN
 from ort_ops.graph.registry import OPERATORS
 
@@ -101,3 +104,24 @@ class BoundNode:
         before = CountingAllocator.requested
         self()
         return CountingAllocator.requested - before
+
+
+def _type(tensor: torch.Tensor) -> dtypes.DataType:
+    return dtypes.parse(str(tensor.dtype).removeprefix("torch."))
+
+
+def bound_operator(operator: Any, inputs: list[Any], outputs: list[torch.Tensor], **attributes: Any) -> Action:
+    """Runs one node of an operator on these tensors."""
+    g, device = ort_ops.Builder(), outputs[0].device.type
+    values = [None if x is None else g.input(f"in{i}", _type(x), list(x.shape)) for i, x in enumerate(inputs)]
+    results = {f"out{i}": y for i, y in enumerate(operator(*values, **attributes)[: len(outputs)])}
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = ort_ops.session(g.model(None, **results), device, sess_options=options)
+    binding = session.io_binding()
+    for bind, stem, tensors in [(binding.bind_input, "in", inputs), (binding.bind_output, "out", outputs)]:
+        for i, x in enumerate(tensors):
+            if x is not None:
+                bind(f"{stem}{i}", device, 0, int(_type(x)), list(x.shape), x.data_ptr())
+    binding.tensors = inputs, outputs  # it holds only their addresses
+    return partial(session.run_with_iobinding, binding)
