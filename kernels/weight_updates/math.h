@@ -7,6 +7,14 @@
 
 namespace ort_ops {
 
+// Without gradients, as in an unused row of an embedding, a moment decays until it is subnormal, and rounding then
+// holds it there for good. CPUs take many times as long over such numbers.
+template <class A>
+ORT_OPS_HOST_DEVICE A unless_faded(A moment, bool is_idle) {
+  constexpr A kLeastNormal = sizeof(A) == 4 ? 0x1p-126 : 0x1p-1022;
+  return is_idle & (std::fabs(moment) < kLeastNormal) ? 0 : moment;
+}
+
 template <class A>
 struct SgdRule {
   static constexpr const char* kName = "SgdUpdate";
@@ -38,7 +46,7 @@ struct MomentumRule {
   ORT_OPS_HOST_DEVICE void operator()(A (&state)[kStates], A gradient) const {
     auto& [weight, velocity] = state;
     const A direction = gradient * scale + weight * decay;
-    velocity = velocity * momentum + direction;
+    velocity = unless_faded(velocity, direction == 0) * momentum + direction;
     weight -= (direction * gradient_share + velocity * velocity_share) * rate;
   }
 };
@@ -63,8 +71,8 @@ struct AdamRule {
   ORT_OPS_HOST_DEVICE void operator()(A (&state)[kStates], A gradient) const {
     auto& [weight, mean, square] = state;
     const A direction = gradient * scale + weight * decay;
-    mean = mean * first + direction * first_rest;
-    square = square * second + direction * second_rest * direction;
+    mean = unless_faded(mean, direction == 0) * first + direction * first_rest;
+    square = unless_faded(square, (direction == 0) & (mean == 0)) * second + direction * second_rest * direction;
     weight = weight * shrink - mean / (std::sqrt(square) + floor) * rate;
   }
 };

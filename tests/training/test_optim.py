@@ -143,6 +143,19 @@ def test_gradients_too_large_to_square_are_still_clipped():
     assert one.weights()["w"][0] == pytest.approx(-1)
 
 
+@pytest.mark.parametrize("optimizer", [optim.SGD(0.01, momentum=0.9), optim.Adam(betas=(0.8, 0.9))])
+def test_moments_without_gradients_fade_to_zero(optimizer, device_backend):
+    """Rounding would hold them at a subnormal number, which makes every later step on a CPU slow."""
+    ours, batch = trainer(linear(), device_backend, loss="mse", optimizer=optimizer), regression()
+    ours.step(batch)
+    batch["x"][:, 0] = 0
+    for _ in range(1000):
+        ours.step(batch)
+    state = ours._stepper.state
+    moments = [state.read(name) for name in state.names if name.startswith("state/") and name.endswith("/w")]
+    assert moments and all(moment[0] == 0 and moment[1:].all() for moment in moments)
+
+
 def test_small_updates_of_float16_weights_add_up(device_backend):
     one = trainer(bare_weight(np.ones(1, np.float16)), device_backend, loss=None, optimizer="sgd", lr=1e-4)
     for _ in range(100):
