@@ -2,9 +2,11 @@ import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # must be set before ONNX Runtime starts
 
+import numpy as np
 import pytest
 
 from ort_ops.runtime import backends
+from tests.support import RANDOM
 
 
 def _working(name):
@@ -14,6 +16,12 @@ def _working(name):
             pytest.fail(problem)
         pytest.skip(f"{name}: {problem}")
     return name
+
+
+@pytest.fixture(autouse=True)
+def _restart_random():
+    """So that a test's data does not depend on which others ran before it."""
+    RANDOM.bit_generator.state = np.random.PCG64(0).state
 
 
 @pytest.fixture(params=backends.BACKENDS)

@@ -11,6 +11,7 @@ from ort_ops.testing import running
 
 FLOAT_TYPES = ["float32", "float64", "float16", "bfloat16"]
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
+RANDOM = np.random.default_rng(0)  # restarted for each test
 THOROUGH = bool(os.environ.get("ORT_OPS_THOROUGH"))
 
 

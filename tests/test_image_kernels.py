@@ -1,6 +1,5 @@
 """The kernels of convolutional networks, on shapes that reach every path in them, against the NumPy references."""
 
-import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,11 +8,8 @@ import pytest
 from ort_ops.graph import dtypes
 from ort_ops.graph.operator import INTERNAL_DOMAIN
 from ort_ops.graph.registry import OPERATORS
-from tests.support import FLOAT_TYPES, TOLERANCE, assert_close, is_float
+from tests.support import FLOAT_TYPES, RANDOM, TOLERANCE, assert_close, is_float
 from tests.test_kernels import FENCE, POISON, Buffer, node_session
-
-RANDOM = np.random.default_rng(0)
-recent_session = functools.lru_cache(8)(node_session.__wrapped__)  # each session holds GPU memory
 
 
 def normal(dtype, *shape):
@@ -42,7 +38,7 @@ def bind(device, op, inputs, shapes, shift=0, threads=2, provider_options=None, 
     spec, types = OPERATORS[INTERNAL_DOMAIN, op], tuple(None if array is None else array.dtype.name for array in inputs)
     frozen = tuple((name, tuple(value) if isinstance(value, list) else value) for name, value in attributes.items())
     wanted = tuple(shape is not None for shape in shapes)
-    session = recent_session(device, op, types, wanted, frozen, threads, **(provider_options or {}))
+    session = node_session(device, op, types, wanted, frozen, threads, **(provider_options or {}))
     binding, buffers = session.io_binding(), {}
     for i, array in enumerate(inputs):
         if array is not None:

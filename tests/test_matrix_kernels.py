@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.test_kernels import FENCE, FLOATS, Buffer, bind, node_session, wide
+from tests.test_kernels import FENCE, FLOATS, Buffer, bind, wide
 
 # Rows, columns and depth.
 SIZES = [
@@ -32,13 +32,6 @@ SIZES = [
 @pytest.fixture(params=FLOATS, ids=str)
 def dtype(request):
     return request.param
-
-
-@pytest.fixture(autouse=True)
-def _close_sessions():
-    """On CUDA each holds tens of megabytes."""
-    yield
-    node_session.cache_clear()
 
 
 def wide_type(dtype):
