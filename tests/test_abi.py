@@ -58,8 +58,11 @@ def body_of(header, name):
     return re.search(rf"(?:struct|enum class) {name}\b[^;{{]*{{(.*?)}};", header, re.S)[1]
 
 
-def assertions(header):
-    """One for every entry and constant in our header."""
+def assertions(header, version):
+    """One for every entry and constant in our header that this version of the API has."""
+    if version < int(re.search(r"kStreamsVersion = (\d+)", header)[1]):
+        header = re.sub(r".*; +// kStreamsVersion", "", header)
+    header = re.sub(r"//.*", "", header)
     for ours, official in ENUMS.items():
         yield f"sizeof({ours}) == sizeof({official})"
         for name in re.findall(r"\bk\w+", body_of(header, ours)):
@@ -82,11 +85,12 @@ def compile_errors():
         pytest.skip("set ORT_INCLUDE_DIR to a folder with ONNX Runtime's headers, such as conda's onnxruntime-cpp")
     official = next(Path(folder).rglob("onnxruntime_c_api.h"), None)
     assert official, f"ORT_INCLUDE_DIR, {folder}, holds no onnxruntime_c_api.h"
+    version = int(re.search(r"#define ORT_API_VERSION (\d+)", official.read_text())[1])
 
     def run(header):
         lines = [header.replace("#pragma once", ""), PRELUDE]
         lines += [f"template <> struct Translate<{a}> {{ using type = {b}; }};" for a, b in (TABLES | ENUMS).items()]
-        lines += [f'static_assert({condition}, "{condition}");' for condition in assertions(header)]
+        lines += [f'static_assert({condition}, "{condition}");' for condition in assertions(header, version)]
         command = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", f"-I{official.parent}", "-xc++", "-"]
         result = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
         return result.stderr if result.returncode else ""

@@ -169,13 +169,18 @@ def test_a_failing_operator_with_a_bound_output_is_an_error(backend):
         session.run_with_iobinding(binding)
 
 
-def test_scratch_memory_that_the_gpu_lacks_is_an_error(cuda):
-    """The result takes a quarter of the GPU's memory, and the table of offsets behind it more than all."""
+@pytest.mark.parametrize("limit", [None, 32 << 20])
+def test_scratch_memory_that_the_gpu_lacks_is_an_error(cuda, limit):
+    """The result takes a quarter of the memory, and the table of offsets behind it more than all."""
+    if limit and libraries.runtime_version() < (1, 28):
+        pytest.skip("an older ONNX Runtime aborts")
     total = ctypes.c_size_t()
     driver.call("cuDeviceTotalMem_v2", ctypes.byref(total), 0)
+    providers = [(backends.CUDA, {"gpu_mem_limit": limit} if limit else {})]
     g = ort_ops.Builder()
     out = index_add(g.input("x", "float16", ["n"]), g.input("at", "int64", ["n"]), g.input("rows", "int64", []))
-    session, feeds = ort_ops.session(g.model(out=out), cuda), {"x": np.ones(10**5, np.float16), "at": np.arange(10**5)}
-    with pytest.raises(ort_ops.Error, match="Failed to allocate memory"):
-        session.run(None, {**feeds, "rows": np.array(total.value // 8 + 1)})
+    session = ort_ops.session(g.model(out=out), cuda, providers=providers)
+    feeds = {"x": np.ones(10**5, np.float16), "at": np.arange(10**5)}
+    with pytest.raises(ort_ops.Error, match="Available memory of" if limit else "Failed to allocate memory"):
+        session.run(None, {**feeds, "rows": np.array((limit or total.value) // 8 + 1)})
     assert session.run(None, {**feeds, "rows": np.array(10**5)})[0].all()

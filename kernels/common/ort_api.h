@@ -12,12 +12,15 @@ struct OrtKernelInfo;
 struct OrtMemoryInfo;
 struct OrtSessionOptions;
 struct OrtStatus;
+struct OrtSyncStream;
 struct OrtTensorTypeAndShapeInfo;
 struct OrtValue;
 
 namespace ort_ops::ort {
 
 constexpr uint32_t kApiVersion = 18;
+// The entries that name this version exist only from it on.
+constexpr uint32_t kStreamsVersion = 28;
 
 enum class ErrorCode : int { kFail = 1, kInvalidArgument = 2 };
 enum class ElementType : int {
@@ -44,6 +47,8 @@ struct Allocator {
   void (*Free)(Allocator*, void*);
   const OrtMemoryInfo* (*Info)(const Allocator*);
   void* (*Reserve)(Allocator*, size_t);
+  void* skip_5;
+  void* (*AllocOnStream)(Allocator*, size_t, OrtSyncStream*);  // kStreamsVersion
 };
 
 struct CustomOp {
@@ -125,6 +130,8 @@ struct Api {
   void* skip_275[2];
   OrtStatus* (*KernelContext_GetScratchBuffer)(const OrtKernelContext*, const OrtMemoryInfo*, size_t, void**);
   OrtStatus* (*KernelInfoGetAllocator)(const OrtKernelInfo*, MemoryType, Allocator**);
+  void* skip_279[144];
+  OrtStatus* (*KernelContext_GetSyncStream)(const OrtKernelContext*, OrtSyncStream**);  // kStreamsVersion
 };
 
 struct ApiBase {

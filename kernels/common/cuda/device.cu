@@ -19,23 +19,29 @@ int Cuda::attribute(cudaDeviceAttr which) {
   return value;
 }
 
-// An arena's scratch is tied to the stream: once freed, other streams cannot have it until our kernels are done. But
-// that call aborts the process when memory runs out, where a plain allocation reports it.
+// An arena's scratch is tied to the stream: once freed, other streams cannot have it until our kernels are done.
 void* Cuda::allocate(size_t bytes) {
-  constexpr size_t kWorthChecking = size_t{64} << 20;
   ort::Allocator* allocator = node_.allocator.get();
   const OrtMemoryInfo* device = nullptr;
   ort::AllocatorType type;
   check(api_, api_.AllocatorGetInfo(allocator, &device));
   check(api_, api_.MemoryInfoGetType(device, &type));
-  size_t free = bytes, total = 0;
-  const bool is_arena = type != ort::AllocatorType::kDevice;
-  if (is_arena && bytes >= kWorthChecking) check_cuda(cudaMemGetInfo(&free, &total));
   void* memory = nullptr;
-  if (!is_arena || bytes > free) check(api_, api_.AllocatorAlloc(allocator, bytes, &memory));
-  if (!is_arena) return memory;
-  if (memory) check(api_, api_.AllocatorFree(allocator, memory));
-  check(api_, api_.KernelContext_GetScratchBuffer(context_, device, bytes, &memory));
+  if (type == ort::AllocatorType::kDevice) {
+    check(api_, api_.AllocatorAlloc(allocator, bytes, &memory));
+  } else if (allocator->version >= ort::kStreamsVersion) {  // a node's allocator has the runtime's version
+    OrtSyncStream* stream = nullptr;
+    check(api_, api_.KernelContext_GetSyncStream(context_, &stream));
+    memory = allocator->AllocOnStream(allocator, bytes, stream);
+  } else {
+    // This way aborts the process when memory runs out, where a plain allocation reports it.
+    constexpr size_t kWorthChecking = size_t{64} << 20;
+    size_t free = bytes, total = 0;
+    if (bytes >= kWorthChecking) check_cuda(cudaMemGetInfo(&free, &total));
+    if (bytes > free) check(api_, api_.AllocatorAlloc(allocator, bytes, &memory));
+    if (memory) check(api_, api_.AllocatorFree(allocator, memory));
+    check(api_, api_.KernelContext_GetScratchBuffer(context_, device, bytes, &memory));
+  }
   return memory;
 }
 
