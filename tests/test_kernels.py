@@ -51,7 +51,7 @@ def new_session(device, nodes, inputs, outputs, threads=2, **provider_options):
     return ort.InferenceSession(model.SerializeToString(), options, providers=providers, enable_fallback=False)
 
 
-@functools.lru_cache(8)  # each CUDA session holds tens of megabytes
+@functools.lru_cache(32)  # each CUDA session holds tens of megabytes
 def node_session(device, op, input_types, wanted, attributes=(), threads=2, **provider_options):
     inputs = [f"in{i}" if dtype else "" for i, dtype in enumerate(input_types)]
     outputs = [f"out{i}" if is_wanted else "" for i, is_wanted in enumerate(wanted)]

@@ -265,14 +265,16 @@ def train_on_ever_changing_row_counts(mark, backend):
         open_session(*arguments, **keywords)
 
     counts = random.permutation(np.arange(100, 600))
+    # cuBLASLt remembers its last 8192 products, so on CUDA the warm-up has to bring more than that.
+    warm_up = [*range(4000 if backend == "cuda" else 600, 599, -1), *counts[:100]]
     with mock.patch.object(ort.InferenceSession, "__init__", counted):
-        for row_counts in ([600, *counts[:100]], *np.split(counts[100:], 5)):
+        for row_counts in (warm_up, *np.split(counts[100:], 5)):
             for rows in row_counts:
                 bounds = [0, *np.sort(random.randint(rows, size=rows % 31)), rows]
                 words = Ragged(random.randint(9, size=rows), bounds)
                 float(one.step((words, words.values % 3)))
             mark()
-    assert one.steps == 501 and len(opened) <= 2, opened
+    assert one.steps == len(warm_up) + 400 and len(opened) <= 2, opened
 
 
 def test_ever_changing_row_counts_cause_no_rebuild_and_no_growth(device_backend):
