@@ -17,11 +17,9 @@ from ort_ops.graph import dtypes
 from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN
 from ort_ops.graph.registry import OPERATORS
 
-ONNX_TYPES = {
-    torch.float32: onnx.TensorProto.FLOAT,
-    torch.float16: onnx.TensorProto.FLOAT16,
-    torch.int64: onnx.TensorProto.INT64,
-}
+
+def _type(tensor: torch.Tensor) -> dtypes.DataType:
+    return dtypes.parse(str(tensor.dtype).removeprefix("torch."))
 
 
 class CountingAllocator:
@@ -49,7 +47,7 @@ class CountingAllocator:
 
 def model_of(problem: Problem, inputs: dict[str, torch.Tensor], outputs: dict[str, torch.Tensor]) -> onnx.ModelProto:
     def described(tensors: dict[str, torch.Tensor]) -> list[onnx.ValueInfoProto]:
-        return [helper.make_tensor_value_info(name, ONNX_TYPES[t.dtype], list(t.shape)) for name, t in tensors.items()]
+        return [helper.make_tensor_value_info(name, int(_type(t)), list(t.shape)) for name, t in tensors.items()]
 
     constants = [] if problem.host_input is None else [numpy_helper.from_array(problem.host_input, "constant")]
     domain = DOMAIN if (DOMAIN, problem.op) in OPERATORS else INTERNAL_DOMAIN
@@ -66,7 +64,7 @@ def bind(
     binding = session.io_binding()
     for bind_one, tensors in [(binding.bind_input, inputs), (binding.bind_output, outputs)]:
         for name, tensor in tensors.items():
-            bind_one(name, tensor.device.type, 0, ONNX_TYPES[tensor.dtype], list(tensor.shape), tensor.data_ptr())
+            bind_one(name, tensor.device.type, 0, int(_type(tensor)), list(tensor.shape), tensor.data_ptr())
             if tensor.is_cuda:
                 torch.cuda.synchronize()  # ONNX Runtime has a stream of its own
     return binding
@@ -106,10 +104,6 @@ class BoundNode:
         return CountingAllocator.requested - before
 
 
-def _type(tensor: torch.Tensor) -> dtypes.DataType:
-    return dtypes.parse(str(tensor.dtype).removeprefix("torch."))
-
-
 def bound_operator(operator: Any, inputs: list[Any], outputs: list[torch.Tensor], **attributes: Any) -> Action:
     """Runs one node of an operator on these tensors."""
     g, device = ort_ops.Builder(), outputs[0].device.type
@@ -118,10 +112,7 @@ def bound_operator(operator: Any, inputs: list[Any], outputs: list[torch.Tensor]
     options = ort.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = ort_ops.session(g.model(None, **results), device, sess_options=options)
-    binding = session.io_binding()
-    for bind, stem, tensors in [(binding.bind_input, "in", inputs), (binding.bind_output, "out", outputs)]:
-        for i, x in enumerate(tensors):
-            if x is not None:
-                bind(f"{stem}{i}", device, 0, int(_type(x)), list(x.shape), x.data_ptr())
+    given = {f"in{i}": x for i, x in enumerate(inputs) if x is not None}
+    binding = bind(session, given, dict(zip(results, outputs, strict=True)))
     binding.tensors = inputs, outputs  # it holds only their addresses
     return partial(session.run_with_iobinding, binding)

@@ -85,7 +85,6 @@ def main() -> None:
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
     print("| | ours, microseconds | PyTorch | our error | PyTorch's |\n|---|---|---|---|---|")
     for case in cases():
-        torch.cuda.synchronize()  # ONNX Runtime has a stream of its own
         times = [f"{median_time('cuda', action, 7):.0f}" for action in (case.run, case.by_pytorch)]
         exact = case.by_pytorch(torch.float64)
         errors = [f"{worst_error(results, exact):.1e}" for results in (case.results, case.by_pytorch())]
