@@ -22,6 +22,8 @@
 
 namespace ort_ops::attention {
 
+__device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
+
 template <int kCount>
 struct Words {
   uint32_t words[kCount];

@@ -48,7 +48,6 @@ struct Grid {
   int tiles;
 };
 
-__device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 __device__ __forceinline__ int warp_index() { return threadIdx.x / 32; }
 
 // A lane's share of a warp's result: of 2 kStrips rows, a quarter of the columns.

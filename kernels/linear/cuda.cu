@@ -31,11 +31,11 @@ void multiply_as_it_is(Cuda& call, const Multiplication<T, Out>& job) {
 
 // If it `turns`, the transposed product is taken, which swaps the factors.
 split::Product as_split(const Multiplication<float, float>& job, bool turns) {
-  const auto turned = [](Matrix<float> matrix) { return matrix.transposed = !matrix.transposed, matrix; };
+  const auto flipped = [](Matrix<float> matrix) { return matrix.transposed = !matrix.transposed, matrix; };
   const auto places = [](int64_t stride, bool transposed) {
     return transposed ? split::Places::of_matrix(1, stride) : split::Places::of_matrix(stride, 1);
   };
-  const Matrix<float> left = turns ? turned(job.right) : job.left, right = turns ? turned(job.left) : job.right;
+  const Matrix<float> left = turns ? flipped(job.right) : job.left, right = turns ? flipped(job.left) : job.right;
   const int64_t rows = turns ? job.columns : job.rows;
   return {rows,
           turns ? job.rows : job.columns,

@@ -13,8 +13,6 @@ namespace ort_ops::cuda::split {
 // The depth is taken in layers of 32 terms, of which a lane holds 8.
 constexpr int kLayer = 32, kHeld = 8, kWarpRows = 16, kBand = 16;
 
-__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
-
 // Which term of a layer the lanes with this t hold as their ith.
 __device__ __forceinline__ int term_of(int t, int i) { return i / 4 * 16 + 4 * t + i % 4; }
 
@@ -64,7 +62,7 @@ struct Image {
 // A reader serves the 16 rows of a warp. Rows past the end repeat others, and terms past the end are arbitrary.
 class RowReader {
  public:
-  __device__ static int row_of(int half) { return lane() / 4 + 8 * half; }
+  __device__ static int row_of(int half) { return lane_index() / 4 + 8 * half; }
 
   __device__ RowReader(const Image& image, int top)
       : corners_{image.corner(lesser(top + row_of(0), image.windows - 1)),
@@ -74,7 +72,7 @@ class RowReader {
     Held held;
 #pragma unroll
     for (int i = 0; i < kHeld; i += 4) {
-      int index = layer * kLayer + term_of(lane() % 4, i);
+      int index = layer * kLayer + term_of(lane_index() % 4, i);
       const bool exists = index < image.width;
       const float* first = image.patches.data + image.channels.split(index);
       const Offset tap = image.tap(index);
@@ -98,7 +96,7 @@ class RowReader {
 // padding with the tap of the warp's first row. So a warp's rows must share a tap, unless there is no padding.
 class ColumnReader {
  public:
-  __device__ static int row_of(int half) { return lane() / 4 * 2 + half; }
+  __device__ static int row_of(int half) { return lane_index() / 4 * 2 + half; }
 
   __device__ ColumnReader(const Image& image, int top) {
     const int last_pair = (image.width - 1) / 2 * 2;
@@ -109,13 +107,13 @@ class ColumnReader {
   }
 
   __device__ Held read(const Image& image, int layer) const {
-    const int window = layer * kLayer + lane();
+    const int window = layer * kLayer + lane_index();
     const Offset corner = image.corner(lesser(window, image.windows - 1));
     const int found = image.holds(corner, tap_) ? int(corner.pixel + tap_.pixel) : -1;
     Held held;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      const int pixel = __shfl_sync(kAllLanes, found, term_of(lane() % 4, i));
+      const int pixel = __shfl_sync(kAllLanes, found, term_of(lane_index() % 4, i));
       float2 pair{};
       if (pixel >= 0) pair = __ldg(reinterpret_cast<const float2*>(first_ + int64_t{pixel} * image.patches.pitch));
       held.values[0][i] = pair.x, held.values[1][i] = pair.y;
@@ -147,7 +145,7 @@ static __global__ void __launch_bounds__(kSplittingWarps* kWarpSize)
                  Parts parts) {
   int layer = blockIdx.x * kSplittingWarps + threadIdx.x / kWarpSize;
   if (layer >= warps) return;
-  const int first = bands.split(layer) * kBand, quarter = lane() / kHeld, chunk = lane() % kHeld;
+  const int first = bands.split(layer) * kBand, quarter = lane_index() / kHeld, chunk = lane_index() % kHeld;
   layer += parts.first_layer;
   Words<4> words[4] = {};
 #pragma unroll

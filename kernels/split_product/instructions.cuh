@@ -6,6 +6,7 @@
 
 namespace ort_ops::cuda::split {
 
+using attention::lane_index;
 using attention::shared_address;
 using attention::SplitCore;
 using attention::Words;

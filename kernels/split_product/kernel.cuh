@@ -36,7 +36,7 @@ __device__ __forceinline__ void split_layer(Held& held, int terms, LeftParts& le
   if (terms < kLayer) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      if (term_of(lane() % 4, i) >= terms) held.values[0][i] = held.values[1][i] = 0;
+      if (term_of(lane_index() % 4, i) >= terms) held.values[0][i] = held.values[1][i] = 0;
     }
   }
 #pragma unroll
@@ -96,7 +96,7 @@ __device__ __forceinline__ void multiply_pieces(const Schedule& schedule, const 
       start_layer(sums, left, shared_address(ring.stages[stage][0]), shared_address(ring.stages[stage][1]));
       pass_turn_to((group + 1) % kGroups);
       finish_products(sums);
-      if (lane() == 0) ring.emptied[stage].arrive();
+      if (lane_index() == 0) ring.emptied[stage].arrive();
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) totals[i / 2 % 2][i / 8][i / 4 % 2 * 2 + i % 2] += sums[i];
     }

@@ -31,7 +31,7 @@ struct Results {
   template <int kBands>
   __device__ __forceinline__ void write(Quad (&quads)[kBands], int row, int left) const {
     if (row >= rows) return;
-    left += lane() % 4 * 4;
+    left += lane_index() % 4 * 4;
     const int64_t step = target.places.column_step, first = target.places.of_row(row) + left * step;
     const int count = columns - left;
     if (target.bias && target.bias_by_row) {
