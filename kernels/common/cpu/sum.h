@@ -49,7 +49,7 @@ void add_parts(Cpu& call, const Layout& layout, const Wide<T>* parts, Sums<T> su
 template <class T, class Math, int kOutputs, class... Operands>
 void sum(Cpu& call, const Layout& layout, Math math, Sums<T> sums, Outputs<T, kOutputs> outputs, Operands... operands) {
   const cpu::SumPlan plan(layout);
-  sum_in_parts(call, layout, plan.parts, sums, [&](Sums<T> parts) {
+  sum_in_parts(call, plan.layout, plan.parts, sums, [&](Sums<T> parts) {
     call.parallel_for(plan.units, plan.unit_size, [&](int64_t first, int64_t last) {
       cpu::Evaluator<T, Math, kOutputs, Operands...> evaluate(layout.large_size(), math, outputs);
       const auto get = [&](int64_t begin, int count) { return evaluate(begin, count, operands...); };
