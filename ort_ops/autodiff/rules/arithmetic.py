@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from ort_ops.autodiff.exact_outputs import with_exact_output
 from ort_ops.errors import GradientError
 from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.idioms import masked
@@ -72,6 +73,7 @@ def mod(node: Node, dy: Value) -> Gradients:
 
 @rule("Max")
 @rule("Min")
+@with_exact_output
 def extreme(node: Node, dy: Value) -> Gradients:
     """Operands that tie share the gradient equally."""
     loses = Value.__lt__ if node.op_type == "Max" else Value.__gt__

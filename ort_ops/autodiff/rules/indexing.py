@@ -1,5 +1,6 @@
 """Gathering and scattering. Gradients of repeated indices add up, always in the same order."""
 
+from ort_ops.autodiff.exact_outputs import with_exact_output
 from ort_ops.autodiff.rules.layout import by_positions, scatter_flat
 from ort_ops.autodiff.rules.reductions import product_of_others
 from ort_ops.errors import GradientError
@@ -84,6 +85,7 @@ def unique(node: Node, dy: Value, *_: None) -> Gradients:
 
 @rule("ScatterElements")
 @rule("ScatterND")
+@with_exact_output
 def scatter(node: Node, dy: Value) -> Gradients:
     g, data, indices, updates = node.builder, node.input(0), node.input(1), node.input(2)
     axis, reduction = node.attribute("axis"), node.attribute("reduction")

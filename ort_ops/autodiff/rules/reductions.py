@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ort_ops.autodiff.exact_outputs import with_exact_output
 from ort_ops.graph import contents, dtypes, idioms
 from ort_ops.graph.idioms import shape_of
 from ort_ops.graph.registry import Gradients, rule
@@ -91,8 +92,8 @@ def reduction(node: Node, dy: Value) -> Gradients:
     return [_FORMULAS[node.op_type](r, node.input(0), r.kept(node.output), r.kept(dy)), None]
 
 
-for _op_type in _FORMULAS:
-    rule(_op_type)(reduction)
+for _op_type, _formula in _FORMULAS.items():
+    rule(_op_type)(with_exact_output(reduction) if _formula is _extreme else reduction)
 
 
 def sum_along(x: Value, axis: int) -> Value:
