@@ -41,7 +41,8 @@ def attribute(name: str, value: Any, schema: onnx.defs.OpSchema | None) -> ir.At
     if isinstance(value, ir.Attr):
         return value if value.name == name else ir.Attr(name, value.type, value.value)
     if isinstance(value, np.ndarray):
-        return ir.AttrTensor(name, ir.tensor(value))
+        # The general constructor spends longer on telling types apart than a whole node takes.
+        return ir.AttrTensor(name, ir.Tensor(value) if value.dtype.kind in "biuf" else ir.tensor(value))
     if isinstance(value, np.generic):
         value = value.item()
     declared: Any = schema.attributes.get(name) if schema else None

@@ -26,7 +26,7 @@ def training_model(model: files.ModelSource, *, path: files.Destination | None =
     if path is not None:
         writing.check_destination(path, plan.sources)
     plan.warn()
-    step, state = build_step(plan, chosen)
+    step, state = build_step(plan, chosen, portable=True)
     linked = step.link(plan.model, state)
     # The file must run on the runtime that is installed, without the plugin too.
     return files.deliver(lower(linked) if runtime_version() < FIRST_RUNTIME_WITH_OVERLOADS else linked, path)

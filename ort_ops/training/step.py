@@ -17,8 +17,8 @@ from ort_ops.autodiff.gradients import gradients
 from ort_ops.errors import GradientError, ModelError
 from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.builder import Builder
-from ort_ops.graph.export import live_nodes
-from ort_ops.graph.operator import ValueCheck
+from ort_ops.graph.export import live_nodes, to_model
+from ort_ops.graph.operator import INTERNAL_DOMAIN, ValueCheck
 from ort_ops.graph.value import Node, Value
 from ort_ops.passes import precision, training_mode
 from ort_ops.passes.batch_norm import batch_norm
@@ -98,7 +98,7 @@ def _release_names(g: Builder) -> None:
             release(g, name)
 
 
-def _add_loss(program: Program, options: Options) -> tuple[Objective, list[Term], Value]:
+def add_loss(program: Program, options: Options) -> tuple[Objective, list[Term], Value]:
     objective = Objective(program, options.output)
     count_before = len(program.builder.initializers)
     terms = options.loss._terms(objective)
@@ -142,12 +142,12 @@ def _dropout_switches(model: ir.Model) -> list[str]:
     return [str(value.name) for value in model.graph.inputs if is_switch(value) and not value.is_initializer()]
 
 
-def _finish(program: Program, outputs: Mapping[str, Value], description: Description) -> Graph:
+def _finish(program: Program, outputs: Mapping[str, Value], description: Description, portable: bool = False) -> Graph:
     g = program.builder
     for name in description.unused:
         del g.inputs[name]
     g.metadata.update(description.to_metadata())
-    model = g.export(outputs)
+    model = to_model(g, outputs, bare_domain=None if portable else INTERNAL_DOMAIN)
     for name, value in list(model.graph.initializers.items()):
         if name in program.source.graph.initializers:
             tensor = model.graph.initializers.pop(name).const_value
@@ -192,11 +192,14 @@ def explain_idle_weights(plan: Plan, reached: Collection[str], forward: Collecti
         )
 
 
-def build_step(plan: Plan, options: Options) -> tuple[Graph, dict[str, np.ndarray]]:
-    """The step and its initial state. This uses up the plan's program."""
+def build_step(plan: Plan, options: Options, portable: bool = False) -> tuple[Graph, dict[str, np.ndarray]]:
+    """The step and its initial state. This uses up the plan's program.
+
+    Only a `portable` step carries the functions with which it runs without our kernels.
+    """
     program, g, chain = plan.program, plan.program.builder, options.optimizer
     statistics = enter_training_mode(plan, options)
-    objective, _, loss = _add_loss(program, options)
+    objective, _, loss = add_loss(program, options)
     forward = live_nodes(g.nodes, [loss])[1]
     checks = _value_checks(objective, loss)
     for value in (*(entry.value for entry in plan.trained), *statistics):
@@ -235,7 +238,7 @@ def build_step(plan: Plan, options: Options) -> tuple[Graph, dict[str, np.ndarra
     description = Description(
         batch, unused, objective.targets, list(found), messages, chain.batches_per_update, options.precision
     )
-    return _finish(program, outputs, description), initial
+    return _finish(program, outputs, description, portable), initial
 
 
 def build_evaluation(model: ir.Model, options: Options, state_names: Collection[str]) -> Graph:
@@ -249,7 +252,7 @@ def build_evaluation(model: ir.Model, options: Options, state_names: Collection[
     splice(g, _no_dropout)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # building the step gave them already
-        objective, terms, loss = _add_loss(program, options)
+        objective, terms, loss = add_loss(program, options)
     checks = _value_checks(objective, loss)
     outputs = {
         "status": status.combine(g, checks),
