@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ort_ops.cli import shared
+from ort_ops.cli import resuming, shared
 from ort_ops.cli.shared import SEVERAL, given
 from ort_ops.errors import Error, InputError
 from ort_ops.passes.head import POOLINGS
@@ -36,6 +36,11 @@ def add_to(commands: Any) -> None:
     add("--threads", type=int, metavar="N", help="(default: one for each core)")
     add("--precision", choices=PRECISIONS, default="float32", help="(default: float32)")
     add("--recompute", action="store_true", help="save memory by computing activations twice")
+    add(
+        "--merge",
+        action=argparse.BooleanOptionalAction,
+        help="adapters into the model (default: unless they round away)",
+    )
     add("--quiet", action="store_true", help="print only warnings and errors")
 
     add = parser.add_argument_group("data").add_argument
@@ -79,6 +84,7 @@ def add_to(commands: Any) -> None:
     add("--checkpoint", metavar="FOLDER", help="saved after each epoch (default: OUT.onnx.checkpoint, on Ctrl-C)")
     add("--checkpoint-every", type=int, metavar="N", help="and every N steps")
     add("--resume", action="store_true", help="go on from the checkpoint, with its model, loss and optimiser")
+    parser.set_defaults(default_of=parser.get_default)
 
 
 def _configured(kind: Any, label: str, **options: Any) -> Any:
@@ -157,12 +163,14 @@ def run(arguments: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="ort-ops-", ignore_cleanup_errors=True) as scratch:
         if arguments.resume:
             trainer = Trainer.load(folder, arguments.backend, threads=arguments.threads)
+            resuming.compare(arguments, trainer._run.command, folder)
             trainer.lr = trainer.lr if arguments.lr is None else arguments.lr
         else:
             trainer = _new_trainer(arguments, Path(scratch))
+            trainer._run.command = resuming.record(arguments)
         _fit(trainer, arguments, folder)
         try:
-            trainer.export(arguments.destination, overwrite=arguments.overwrite)
+            trainer.export(arguments.destination, overwrite=arguments.overwrite, merge=arguments.merge)
         except Error as error:
             trainer.save(folder)
             raise InputError(f"{error} The run is saved in '{folder}'; --resume writes the model again.") from None

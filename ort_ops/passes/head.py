@@ -1,11 +1,14 @@
 """Masked pooling and a linear layer on top of a bare encoder."""
 
+import warnings
+
 import numpy as np
 import onnx_ir as ir
 
 from ort_ops.errors import ModelError, nearest
 from ort_ops.graph import dims, dtypes, idioms
 from ort_ops.graph.value import Value
+from ort_ops.passes import probabilities
 from ort_ops.passes.normalise import Program
 from ort_ops.passes.splice import release
 
@@ -57,6 +60,23 @@ def _width(program: Program, features: Value, axis: int) -> int:
     raise ModelError(f"The width of {features.name!r} is unknown. Declare it in the model's output shape.")
 
 
+def _features_behind(scores: Value) -> tuple[Value, int | None]:
+    """What a classifier's last layer reads, and its width. Little can be learnt from the probabilities themselves."""
+    layer = probabilities.last_layer(scores)
+    found = f"{scores.name!r} holds probabilities"
+    if layer is None:
+        warnings.warn(f"{found}, on which a head learns little. Name the features with `output`.", stacklevel=4)
+        return scores, None
+    features, weights = layer.input(0), layer.input(1).shape or ()
+    warnings.warn(
+        f"{found}, so the head replaces {layer}, on {features.name!r}. `output` chooses otherwise.", stacklevel=4
+    )
+    if layer.op_type.startswith("Conv"):
+        return features.transpose(0, 2, 1) if features.rank == 3 else features, None
+    width = weights[layer.attribute("transB") or 0] if len(weights) == 2 else None
+    return features, width if isinstance(width, int) else None
+
+
 def with_head(
     program: Program,
     size: int,
@@ -70,6 +90,9 @@ def with_head(
     """The model with one output, `name`: [batch, size], or [batch, positions, size] without pooling."""
     g = program.builder
     features = program.find(next(iter(program.outputs), "") if output is None else output, "`output`")
+    known_width = None
+    if output is None and probabilities.are_probabilities(features):
+        features, known_width = _features_behind(features)
     if pooling not in POOLINGS:
         raise ModelError(f"There is no pooling {pooling!r}. {nearest(pooling, POOLINGS)}")
     if features.dtype not in dtypes.FLOATS or (features.rank or 0) < 2:
@@ -82,7 +105,7 @@ def with_head(
         raise ModelError(f"{features.name!r} is [batch, channels, ...], which takes only 'mean' or 'max' pooling.")
     if name in g.named:
         release(g, name)
-    width, x = _width(program, features, 1 if is_image else -1), idioms.widen(features)
+    width, x = known_width or _width(program, features, 1 if is_image else -1), idioms.widen(features)
     if features.rank != 2 and pooling != "none":
         x = _pool(x, pooling, _mask(program, mask, features))
     stem = "head" if "head.weight" not in g.named and "head.bias" not in g.named else f"head.{name}"

@@ -1,5 +1,6 @@
 """Low-rank adapters beside matrix products, and merging them into a float base."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 
@@ -11,6 +12,8 @@ from ort_ops.graph import dtypes
 from ort_ops.passes import edits, patterns
 from ort_ops.passes.edits import is_op, maker
 from ort_ops.passes.head import HEAD_MARK
+
+_MOST_LOST = 0.1  # of an adapter's change, by its norm
 
 
 @dataclass(frozen=True)
@@ -113,10 +116,18 @@ def _names(product: _Product) -> list[str]:
     ]
 
 
+def _products(model: ir.Model) -> list[_Product]:
+    products = filter(None, map(_product, model.graph))
+    return [product for product in products if HEAD_MARK not in product.matrix.tensor.metadata_props]
+
+
+def takes_adapters(model: ir.Model) -> bool:
+    return bool(_products(model))
+
+
 def add_adapters(model: ir.Model, lora: LoRA, seed: int) -> list[Adapter]:
     """Add adapters in place. B starts at zero, so the model computes what it did before."""
-    products = [product for node in model.graph if (product := _product(node)) is not None]
-    names = {product: _names(product) for product in products if HEAD_MARK not in product.matrix.tensor.metadata_props}
+    names = {product: _names(product) for product in _products(model)}
     chosen = patterns.select(lora.targets, names, "lora", "product with a stored matrix")
     editor, random = edits.Editor(model), np.random.default_rng(seed)
     scale = float(lora.alpha or lora.rank) / int(lora.rank)
@@ -148,9 +159,14 @@ def _hand_over(old: ir.Value, new: ir.Value, retired_name: str) -> None:
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
-def merge_adapters(model: ir.Model, adapters: Iterable[Adapter], weights: Mapping[str, np.ndarray]) -> None:
-    """Fold each adapter whose base is float into that base, and remove it. The others stay as nodes."""
-    editor = edits.Editor(model)
+def merge_adapters(
+    model: ir.Model, adapters: Iterable[Adapter], weights: Mapping[str, np.ndarray], force: bool
+) -> None:
+    """Fold each adapter whose base is float into that base, and remove it. The others stay as nodes.
+
+    Without `force`, so do those of which the base's type would round much away.
+    """
+    editor, losses = edits.Editor(model), []
     sums = {node.outputs[0].name: node for node in model.graph}
 
     def contents(name: str) -> np.ndarray:
@@ -168,13 +184,33 @@ def merge_adapters(model: ir.Model, adapters: Iterable[Adapter], weights: Mappin
         change = contents(adapter.down) @ contents(adapter.up) * (adapter.scale / alpha)
         change = change.T if node.attributes.get_int("transB", 0) else change
         base = contents(str(matrix.value.name))
-        if _is_only_reader(node, matrix.value):
-            edits.set_contents(matrix.value, base + (change.T if matrix.transposed else change))
+        base, in_place = (base.T if matrix.transposed else base), _is_only_reader(node, matrix.value)
+        merged = (base + change).astype((matrix.tensor.dtype if in_place else matrix.dtype).numpy())
+        if (lost := _share_lost(base, change, merged, matrix.dtype)) > _MOST_LOST:
+            losses.append(lost)
+            if not force:
+                continue
+        if in_place:
+            edits.set_contents(matrix.value, merged.T if matrix.transposed else merged)
         else:  # the matrix's other readers were trained without this adapter
-            own = ((base.T if matrix.transposed else base) + change).astype(matrix.dtype.numpy())
-            editor.rewire(node, 1, editor.weight(f"{matrix.value.name}.merged", np.ascontiguousarray(own)))
+            editor.rewire(node, 1, editor.weight(f"{matrix.value.name}.merged", np.ascontiguousarray(merged)))
         _hand_over(total.outputs[0], node.outputs[0], editor.fresh("merged"))
         editor.discard(total.outputs[0])
+    if losses:
+        found = f"up to {max(losses):.0%} of what {len(losses)} adapter{'s' * (len(losses) > 1)} learnt"
+        warnings.warn(
+            f"Merging has rounded away {found}. Pass merge=False (--no-merge) to keep adapters as nodes."
+            if force
+            else f"Merging would round away {found}, so these stay as nodes. merge=True (--merge) merges all the same.",
+            stacklevel=3,
+        )
+
+
+def _share_lost(base: np.ndarray, change: np.ndarray, merged: np.ndarray, used_as: ir.DataType) -> float:
+    """The norm of the rounding error, over that of the change. The model may round the matrix again as it reads it."""
+    before, after = (each.astype(used_as.numpy()).astype(np.float64) for each in (base, merged))
+    size = np.linalg.norm(change)
+    return float(np.linalg.norm(after - before - change) / size) if size else 0.0
 
 
 def _is_only_reader(node: ir.Node, matrix: ir.Value) -> bool:

@@ -16,7 +16,7 @@ from ort_ops.graph import dtypes
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.export import WEIGHT_MARK
 from ort_ops.graph.value import Node, Value
-from ort_ops.passes import patterns
+from ort_ops.passes import patterns, tables
 
 Use = tuple[Node, int]
 
@@ -48,6 +48,7 @@ _PARAMETERS = {
     "MatMul": (0, 1),
     "PRelu": (1,),
 }
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 VIEWS = {"Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 _NO_GRADIENT = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape", "Size", "CastLike"}
 _PARAMETER_NAME = re.compile(r"(^|[._/])(weight|bias|logit_scale)$")
@@ -55,7 +56,7 @@ _CONSTANT_NAME = re.compile(
     r"(^|[._/])(mean|std|eps|epsilon|mask|masked_bias|inv_freq|freqs|cos|sin|running_var)(_cached?)?$", re.IGNORECASE
 )
 _GENERATED_NAME = re.compile(
-    r"^(\d+|val_\d+|onnx::.*|const.*|.*Constant.*|.*_output_\d+|(full|zeros|ones)(_like)?(_\d+)?)$"
+    r"^(\d+|val_\d+|onnx::.*|const.*|.*Constant.*|.*\.constant\.\d+|.*_output_\d+|(full|zeros|ones)(_like)?(_\d+)?)$"
 )
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 
@@ -136,6 +137,10 @@ def _why_constant(entry: Initializer, kinds: dict[str, str]) -> str | None:
             return f"a setting of {node.op_type}"
     if not entry.uses:
         return "only compared or measured"
+    # Frameworks often hold these as parameters that take no gradient, which no exporter notes.
+    is_factor = any(node.op_type in _PRODUCTS and index < 2 for node, index in entry.uses)
+    if is_factor and (table := tables.fixed_transform(entry.tensor)) is not None:
+        return table
     noted = {kinds.get(name) for name in (entry.name, *entry.origins)}
     if "PARAMETER" in noted:
         return None
@@ -172,16 +177,18 @@ def _scales_integers(node: Node) -> bool:
 def _why_contents_are_constant(entry: Initializer, in_a_layer: bool) -> str | None:
     array = entry.tensor.numpy()
     sample = array.reshape(-1)[:: max(1, array.size // 4096) | 1].astype(np.float64)
-    if _is_geometric(sample):
+    if tables.is_geometric(sample):
         return "rotary frequencies"
     if in_a_layer:
         return None
     levels = np.unique(sample)
     if len(levels) <= 2 and not (np.abs(levels) < 1e4).all():
         return "a mask"
-    if array.ndim >= 2 and len(levels) == 2 and _is_triangular(array):
+    if max(array.shape) == array.size and tables.is_window(array.reshape(-1)):
+        return "a window function"
+    if array.ndim >= 2 and len(levels) == 2 and tables.is_triangular(array):
         return "a mask"
-    if array.ndim >= 2 and len(levels) > 2 and _is_sinusoidal(np.squeeze(array)):
+    if array.ndim >= 2 and len(levels) > 2 and tables.is_sinusoidal(np.squeeze(array)):
         return "a table of sines and cosines"
     if _GENERATED_NAME.match(entry.name) and not any(_adds_to_a_product(node) for node, _ in entry.uses):
         is_table = any(node.op_type == "Gather" for node, _ in entry.uses)
@@ -190,25 +197,3 @@ def _why_contents_are_constant(entry: Initializer, in_a_layer: bool) -> str | No
         if all(node.op_type in ("Sub", "Div") and index == 1 for node, index in entry.uses):
             return "input normalisation"
     return None
-
-
-def _is_geometric(sample: np.ndarray) -> bool:
-    """Whether the values fall from 1 by a steady ratio."""
-    if len(sample) < 4 or sample[0] != 1 or not (sample > 0).all():
-        return False
-    ratios = sample[1:] / sample[:-1]
-    return bool(ratios[0] < 0.99 and np.allclose(ratios, ratios[0], rtol=1e-2))
-
-
-def _is_triangular(array: np.ndarray) -> bool:
-    matrix = array[(0,) * (array.ndim - 2)]
-    lower = np.tri(*matrix.shape) > 0
-    return min(matrix.shape) > 1 and bool(((matrix == matrix[0, 0]) == lower).all())
-
-
-def _is_sinusoidal(table: np.ndarray) -> bool:
-    """Whether row 0 holds sin 0 or cos 0, and the rows after it start with sin or cos of 1, 2."""
-    if table.ndim != 2 or len(table) < 3 or not np.isin(table[0], (0, 1)).all():
-        return False
-    column, steps = table[:3, 0].astype(np.float64), np.arange(3)
-    return any(np.allclose(column, wave(steps), atol=1e-2) for wave in (np.sin, np.cos))

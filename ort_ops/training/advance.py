@@ -13,20 +13,21 @@ from ort_ops.graph.value import Value
 from ort_ops.ops.sum_of_squares import sums_of_squares
 from ort_ops.ops.weight_updates import SGD_UPDATE
 from ort_ops.training import optim, status
-from ort_ops.training.layout import LEARNING_RATE, LOSS_SCALE, SCHEDULE_STEPS, STEP, STEPS_AT_SCALE
+from ort_ops.training.layout import ACCUMULATED, LEARNING_RATE, LOSS_SCALE, SCHEDULE_STEPS, STEP, STEPS_AT_SCALE
 
 _BAD_LOSS = "The loss is {found:g}. Look for NaN or infinity in the batch, or lower the learning rate."
-_BAD_GRADIENT = "The gradient of '{weight}' is not finite ({found:g}). Check the batch, or lower the learning rate."
+_BAD_GRADIENT = (
+    "The gradient of '{weight}' is not finite ({found:g}), though the loss is. If a later Sqrt, Log or Div meets 0, "
+    "as after a fixed table, name the weight in `frozen`. Otherwise check the batch, or lower the learning rate."
+)
 _BAD_STATISTIC = "A running statistic is {found:g}. Check the batch."
 _NO_LENGTH = "The learning-rate schedule has no length. Give it `steps`, or call fit with data of known length."
 _FIRST_SCALE, _LARGEST_SCALE, _STEPS_TO_GROW = 2.0**16, 2.0**32, 2000
 
 
-def loss_scaling(g: Builder, precision: str) -> dict[str, np.ndarray]:
+def loss_scaling(g: Builder) -> dict[str, np.ndarray]:
     """Add the state that keeps float16 gradients from underflowing, and return its first values."""
-    first = (
-        {LOSS_SCALE: np.array(_FIRST_SCALE), STEPS_AT_SCALE: np.array(0, np.int64)} if precision == "float16" else {}
-    )
+    first = {LOSS_SCALE: np.array(_FIRST_SCALE), STEPS_AT_SCALE: np.array(0, np.int64)}
     for name, array in first.items():
         g.input(name, array.dtype, [])
     return first
@@ -47,6 +48,7 @@ def advance(
     value_checks: Sequence[ValueCheck],
     loss: Value,
     gradients: Mapping[str, Value],
+    parts: Sequence[optim.Part],
     names: Mapping[str, list[str]],
     statistics: optim.Changes,
     chain: optim.Chain,
@@ -70,12 +72,14 @@ def advance(
         idioms.size_of(g.inputs[name], 0) for name in batch if g.inputs[name].rank and owner(name, batch) is None
     ]:
         good = good & (g.vector(*rows).sum() > 0)
+    if ACCUMULATED in state:  # a full count asks for the update without another batch
+        good = good & (state[ACCUMULATED] < chain.batches_per_update)
     go, scale, rescaled = good, g.constant(1, dtypes.DOUBLE), {}
     if is_scaled:
         overflowed = idioms.count(finite.bad) > 0
         go, scale = good & ~overflowed, 1 / state[LOSS_SCALE]
         rescaled = _rescaled(state, overflowed)
-    update = optim.Update(state, names, gradients, squares, scale, state[LEARNING_RATE], go)
+    update = optim.Update(state, names, gradients, parts, squares, scale, state[LEARNING_RATE], go)
     changes = chain.changes(update)
     # old - (old - new): unlike Where, this passes all statistics through the gate in one kernel.
     replacing = replace(update, go=good).scalars(-1, 1, 1)

@@ -4,6 +4,7 @@ Every save writes files under new names, then replaces `checkpoint.json`, which 
 rename is the moment when the new checkpoint takes the old one's place.
 """
 
+import hashlib
 import json
 import re
 import shutil
@@ -32,6 +33,7 @@ MANIFEST = "checkpoint.json"
 _BEST, _STEPS, _LOSSES = "best/", "history/steps", "history/losses"
 _GRAPH_FILES = ("model.onnx", "step.onnx", "evaluation.onnx")
 _GRAPHS, _STATE = r"graphs-[0-9a-f]{12}", r"state-[0-9a-f]{12}\.safetensors"
+_STORED = rf"{_STATE}|{_GRAPHS}/\w[\w.]*"
 _OURS = re.compile(rf"{_GRAPHS}|{_STATE}|\.staging-[0-9a-f]{{12}}|\.{re.escape(MANIFEST)}\.[0-9a-f]{{32}}")
 
 
@@ -52,16 +54,25 @@ def _manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def prepare_folder(folder: Path) -> None:
-    """Make the folder, unless saving there would replace something that is not ours."""
-    if (folder / MANIFEST).exists():
-        _manifest(folder)
+def _prepare_folder(folder: Path) -> dict[str, Any]:
+    """Make the folder, unless saving there would replace something that is not ours. Returns the manifest there."""
+    manifest = _manifest(folder) if (folder / MANIFEST).exists() else {}
     with writing.reporting(folder):
         folder.mkdir(parents=True, exist_ok=True)
+    return manifest
+
+
+def claim_folder(folder: Path, run: Run) -> None:
+    """Ready a folder that will be saved to without asking again."""
+    if (manifest := _prepare_folder(folder)) and manifest.get("graphs") != f"graphs-{run.identity}":
+        raise InputError(
+            f"'{folder}' holds the checkpoint of another run. Go on from it with Trainer.load, or choose another "
+            "folder, or remove it to start afresh."
+        )
 
 
 def save(folder: Path, run: Run, state: Mapping[str, np.ndarray]) -> None:
-    prepare_folder(folder)
+    known = _prepare_folder(folder).get("sha256", {})
     token = uuid.uuid4().hex[:12]
     graphs, state_file, staging = f"graphs-{run.identity}", f"state-{token}.safetensors", folder / f".staging-{token}"
     tensors = {**state, **{_BEST + name: array for name, array in run.best.items()}}
@@ -74,21 +85,25 @@ def save(folder: Path, run: Run, state: Mapping[str, np.ndarray]) -> None:
                 _write_graphs(staging / graphs, run)
                 shutil.rmtree(folder / graphs, ignore_errors=True)
                 (staging / graphs).rename(folder / graphs)
+                known = {}
             _write_tensors(staging / state_file, tensors)
             (staging / state_file).rename(folder / state_file)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         writing.sync(folder)
+        stored = [state_file, *(f"{graphs}/{path.name}" for path in sorted((folder / graphs).glob("*.onnx*")))]
         manifest = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
             "graphs": graphs,
             "state": state_file,
+            "sha256": {name: known.get(name) or digest(folder / name) for name in stored},
             "seed": run.seed,
             "sources": run.sources,
             "adapters": [asdict(adapter) for adapter in run.adapters],
             "labels": run.labels,
             "columns": run.columns,
+            "command": run.command,
             "progress": asdict(run.progress),
             # JSON has no NaN or infinity.
             "history": [{k: v if np.isfinite(v) else str(v) for k, v in row.items()} for row in run.history],
@@ -97,6 +112,11 @@ def save(folder: Path, run: Run, state: Mapping[str, np.ndarray]) -> None:
         for path in folder.iterdir():
             if _OURS.fullmatch(path.name) and path.name not in (graphs, state_file):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _write_graphs(folder: Path, run: Run) -> None:
@@ -131,6 +151,7 @@ def _check_types(manifest: dict[str, Any]) -> None:
     """So that an edited manifest fails here, and not in the middle of training."""
     for owner, values in (
         (Run, {name: manifest[name] for name in ("seed", "sources", "labels", "columns")}),
+        (Run, {"command": manifest.get("command")}),
         (Progress, manifest["progress"]),
         *((Adapter, each) for each in manifest["adapters"]),
     ):
@@ -141,8 +162,13 @@ def _check_types(manifest: dict[str, Any]) -> None:
 
 
 def _read(folder: Path, manifest: dict[str, Any]) -> tuple[Run, dict[str, np.ndarray]]:
-    if not re.fullmatch(_GRAPHS, manifest["graphs"]) or not re.fullmatch(_STATE, manifest["state"]):
+    digests = dict(manifest.get("sha256", {}))
+    names = [(_GRAPHS, manifest["graphs"]), (_STATE, manifest["state"]), *((_STORED, name) for name in digests)]
+    if not all(re.fullmatch(*pair) for pair in names):
         raise ValueError(f"{MANIFEST} names files that are not a checkpoint's")
+    for name, expected in digests.items():
+        if digest(folder / name) != expected:
+            raise ValueError(f"'{name}' is damaged: its checksum is not the one that was saved")
     _check_types(manifest)
     model_path, *paths = (folder / manifest["graphs"] / name for name in _GRAPH_FILES)
     model = files.load(model_path)
@@ -172,5 +198,6 @@ def _read(folder: Path, manifest: dict[str, Any]) -> tuple[Run, dict[str, np.nda
         Progress(**manifest["progress"]),
         history,
         {name.removeprefix(_BEST): array for name, array in tensors.items() if name.startswith(_BEST)},
+        manifest.get("command"),
     )
     return run, state

@@ -13,6 +13,7 @@ FORMAT_VERSION = 1
 WEIGHT, STATE = "weight/", "state/"
 STEP, UPDATES = f"{STATE}step", f"{STATE}updates"
 LEARNING_RATE, SCHEDULE_STEPS = f"{STATE}learning_rate", f"{STATE}schedule_steps"
+ACCUMULATED, COUNTED = f"{STATE}accumulated", f"{STATE}counted"
 LOSS_SCALE, STEPS_AT_SCALE = f"{STATE}loss_scale", f"{STATE}steps_at_scale"
 _VERSION_KEY, _DESCRIPTION_KEY = "ort_ops.format_version", "ort_ops.step"
 
@@ -34,6 +35,7 @@ class Description:
     messages: list[str]  # a template for each status code, from 1
     batches_per_update: int = 1
     precision: str = "float32"
+    ends_at_zero: bool = False  # whether a schedule takes the rate to 0
 
     def to_metadata(self) -> dict[str, str]:
         return {_VERSION_KEY: str(FORMAT_VERSION), _DESCRIPTION_KEY: json.dumps(asdict(self), default=int)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from ort_ops.errors import InputError
@@ -34,17 +35,18 @@ class Step:
 class Ledger:
     """It holds no tensor, so a loss that is kept does not keep a Trainer's memory."""
 
-    def __init__(self, description: Description, steps: int) -> None:
-        self._description, self._steps = description, steps
+    def __init__(self, description: Description, steps: int, lock: AbstractContextManager) -> None:
+        self._description, self._steps, self._lock = description, steps, lock
         self._running: deque[Step] = deque()
         self._unheard: deque[str] = deque()
 
     @property
     def steps(self) -> int:
         """How many good ones there are, once all are over."""
-        while self._running:
-            self._account()
-        return self._steps
+        with self._lock:
+            while self._running:
+                self._account()
+            return self._steps
 
     def started(self, outcome: Outcome, rows: int) -> Step:
         self._running.append(Step(self, rows, outcome))
@@ -62,10 +64,11 @@ class Ledger:
 
     def finish(self, last: Step | None = None) -> None:
         """Wait for all steps, or for those up to `last`, and raise for the first bad batch not yet heard of."""
-        while self._running and (last is None or last.outcome is not None):
-            self._account()
-        if self._unheard:
-            raise InputError(self._unheard.popleft())
+        with self._lock:
+            while self._running and (last is None or last.outcome is not None):
+                self._account()
+            if self._unheard:
+                raise InputError(self._unheard.popleft())
 
     def _account(self) -> None:
         step = self._running[0]

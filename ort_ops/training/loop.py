@@ -4,8 +4,8 @@ import math
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,14 @@ from ort_ops.training import checkpoint, interrupts, layout, metrics
 from ort_ops.training.data.sources import Batching, Source
 from ort_ops.training.history import summary
 from ort_ops.training.ledger import Step
-from ort_ops.training.stepper import Stepper
+from ort_ops.training.stepper import Prepared, Stepper
 
 _ROWS_SHOWN = 32
 
 
 def save(stepper: Stepper, folder: Path) -> None:
-    stepper.finish()
-    checkpoint.save(folder, stepper.run, {name: stepper.state.read(name) for name in stepper.state.names})
+    with stepper.lock:
+        checkpoint.save(folder, stepper.run, stepper.read())
 
 
 @dataclass
@@ -42,10 +42,12 @@ class Loop:
     progress_bar: bool | None
     _interrupted: threading.Event = field(default_factory=threading.Event)
     _is_whole: bool = True  # whether the state and the position agree
+    _latest: Mapping[str, np.ndarray] | None = None  # the feeds of a step that went well
 
     def fit(self) -> None:
         progress = self.stepper.run.progress
         self._begin()
+        steps, updates = self.stepper.steps, self.stepper.scalar(layout.UPDATES)
         try:
             with self._deferring_interrupts():
                 while progress.epoch < progress.last_epoch and not self._has_stalled():
@@ -63,12 +65,17 @@ class Loop:
             raise
         if self.folder is not None:
             save(self.stepper, self.folder)
+        if self.stepper.steps > steps and self.stepper.scalar(layout.UPDATES) == updates and not self._waiting:
+            warnings.warn(
+                "No weight changed: every batch overflowed float16, and only lowered the loss scale. Train for longer.",
+                stacklevel=3,
+            )
 
     def _begin(self) -> None:
         stepper, progress = self.stepper, self.stepper.run.progress
         stepper.finish()
         if self.folder is not None:
-            checkpoint.prepare_folder(self.folder)
+            checkpoint.claim_folder(self.folder, stepper.run)
         order = self.data.order(self.batching)
         if progress.batch and order != progress.order:
             warnings.warn(
@@ -77,10 +84,9 @@ class Loop:
             )
             progress.batch, progress.loss_sum, progress.rows = 0, 0.0, 0
         progress.order = order
-        if layout.SCHEDULE_STEPS in stepper.state.names and not stepper.state.read(layout.SCHEDULE_STEPS):
+        if stepper.scalar(layout.SCHEDULE_STEPS) == 0:
             batches = (self.data.count(self.batching) or 0) * self.epochs
-            updates = math.ceil(batches / stepper.description.batches_per_update)
-            stepper.state.write(layout.SCHEDULE_STEPS, np.array(updates, np.int64))
+            stepper.write(layout.SCHEDULE_STEPS, math.ceil(batches / stepper.description.batches_per_update))
         if progress.epochs_asked != self.epochs:
             progress.epochs_asked, progress.last_epoch = self.epochs, progress.epoch + self.epochs
 
@@ -93,6 +99,8 @@ class Loop:
             self._train(bar)
         if not progress.batch:
             raise InputError(f"The data gave no batch in {label}.")
+        if progress.epoch + 1 == last:
+            self._apply_accumulated()
         row = {"epoch": progress.epoch + 1, "step": stepper.steps, "loss": progress.loss_sum / max(progress.rows, 1)}
         row |= self._measure()
         with self._changing():
@@ -109,7 +117,7 @@ class Loop:
     def _train(self, bar: tqdm) -> None:
         """The rest of the epoch. While a GPU works on one batch, the next is read and uploaded."""
         progress = self.stepper.run.progress
-        running: tuple[Step, np.ndarray | None] | None = None
+        running: tuple[Step, Prepared, np.ndarray | None] | None = None
         try:
             for batch, rows in self.data.batches(self.batching, progress.epoch, skip=progress.batch):
                 prepared = self.stepper.prepare(batch)
@@ -117,7 +125,7 @@ class Loop:
                     finished, running = running, None
                     self._record(*finished, bar)
                 self._is_whole = False
-                running = self.stepper.launch(prepared), rows
+                running = self.stepper.launch(prepared), prepared, rows
                 # A batch from an iterator could not be read again after a stop, so none is read ahead.
                 if rows is None or running[0].is_over:
                     finished, running = running, None
@@ -126,7 +134,7 @@ class Loop:
             if running is not None:
                 self._record(*running, bar)
 
-    def _record(self, step: Step, rows: np.ndarray | None, bar: tqdm) -> None:
+    def _record(self, step: Step, batch: Prepared, rows: np.ndarray | None, bar: tqdm) -> None:
         stepper, progress = self.stepper, self.stepper.run.progress
         with self._changing():
             progress.batch += 1  # a batch that fails is used up too, so that fit can go on after it
@@ -139,6 +147,7 @@ class Loop:
                 raise InputError(f"{error}\n{where}; it changed nothing.") from None
             progress.loss_sum, progress.rows = progress.loss_sum + loss * step.rows, progress.rows + step.rows
             if step.rows:
+                self._latest = batch.feeds
                 stepper.run.history.steps.append(stepper.steps)
                 stepper.run.history.step_losses.append(loss)
         bar.set_postfix_str(f"loss {progress.loss_sum / max(progress.rows, 1):.4g}", refresh=False)
@@ -146,6 +155,25 @@ class Loop:
         self._stop_if_asked()
         if self.folder is not None and self.save_every and stepper.steps % self.save_every == 0:
             save(stepper, self.folder)
+
+    @property
+    def _waiting(self) -> int:
+        """How many batches are accumulated, and not yet applied."""
+        return self.stepper.scalar(layout.ACCUMULATED) or 0
+
+    def _apply_accumulated(self) -> None:
+        if self._waiting and layout.COUNTED in self.stepper.state.names:
+            with self._changing(), suppress(InputError, StopIteration):
+                self.stepper.apply_accumulated(self._latest or self._first_feeds())
+        if self._waiting:
+            warnings.warn(
+                f"The last {self._waiting} batches are accumulated, but not yet applied. The next fit or steps will.",
+                stacklevel=5,
+            )
+
+    def _first_feeds(self) -> Mapping[str, np.ndarray]:
+        batch, _ = next(self.data.batches(self.batching, self.stepper.run.progress.epoch))
+        return self.stepper.inputs.feeds(batch, self.stepper.run.labels)
 
     def _measure(self) -> dict[str, float]:
         source = self.data if self.validation is None else self.validation
@@ -177,10 +205,12 @@ class Loop:
 
     def _finish(self) -> None:
         run, progress = self.stepper.run, self.stepper.run.progress
+        if progress.epoch < progress.last_epoch:  # stopped early
+            self._apply_accumulated()
         with self._changing():
             if self.patience is not None and progress.epochs_since_best and run.best:
                 for name, array in run.best.items():
-                    self.stepper.state.write(layout.WEIGHT + name, array)
+                    self.stepper.write(layout.WEIGHT + name, array)
                 if self.progress_bar is not False:
                     print(
                         f"Kept the best weights, of epoch {progress.epoch - progress.epochs_since_best}.",

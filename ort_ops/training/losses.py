@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -14,12 +15,14 @@ import numpy as np
 from ort_ops.errors import InputError, ModelError, nearest
 from ort_ops.graph import dims, dtypes, idioms
 from ort_ops.graph.operator import ValueCheck
-from ort_ops.graph.value import Value
+from ort_ops.graph.value import Value, origin
 from ort_ops.ops import modified_huber_loss, smooth_l1_loss
 from ort_ops.ops.cross_entropy import CROSS_ENTROPY, NO_LABEL, classes_last
 from ort_ops.training import arguments
 from ort_ops.training.objective import Objective, Target, Term
 from ort_ops.training.status import literal
+
+_LABEL_LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 
 
 class Loss(ABC):
@@ -47,7 +50,8 @@ class _Sum(Loss):
     parts: tuple[tuple[float, Loss], ...]
 
     def _terms(self, objective: Objective) -> list[Term]:
-        return [Term(term.mean * factor, term.count) for factor, loss in self.parts for term in loss._terms(objective)]
+        parts = ((factor, term) for factor, loss in self.parts for term in loss._terms(objective))
+        return [replace(term, mean=term.mean * factor) for factor, term in parts]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +103,7 @@ class _Averaged(_Named):
         g = losses.builder
         count = g.Size(losses).astype(dtypes.DOUBLE) if shares is None else shares.astype(dtypes.DOUBLE).sum()
         mean = losses.astype(dtypes.DOUBLE).sum() / g.Where(count > 0, count, 1)  # a long float32 sum drifts
-        return [Term(mean, count)]
+        return [Term(mean, count, losses.shape if shares is None else None)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +170,7 @@ class ModifiedHuber(_Averaged):
     ignore_index: int | None = None
 
     def _elements(self, objective: Objective) -> tuple[Value, Value | None]:
-        x, y = self._pair(objective, kind="binary", classes=2, ignore_index=self.ignore_index)
+        x, y = self._pair(objective, logits=True, kind="binary", classes=2, ignore_index=self.ignore_index)
         y, counted = _without_ignored(y, self.ignore_index)
         losses, shares = modified_huber_loss(x, y, name="loss"), None
         if self.class_weights is not None:
@@ -202,29 +206,44 @@ class BinaryCrossEntropy(_Averaged):
         return _weighted((1 - y) * x + surprise, None, counted)
 
 
+def _may_have_classes_first(shape: dims.Shape) -> bool:
+    """Whether labels could fit both readings, and nothing favours the last axis: a class count is rarely left open."""
+    fixed = {size for size in shape[1:] if isinstance(size, int)}
+    if len(shape) < 3 or len(fixed) > 1:
+        return False
+    return isinstance(shape[1], int) or (len(shape) > 3 and not isinstance(shape[-1], int))
+
+
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropy(_Named):
-    """On logits, for int64 labels in the output's shape without its class `axis`."""
+    """On logits, for int64 labels in the output's shape without its class `axis`: by default, the last."""
 
     class_weights: Sequence[float] | None = None
     ignore_index: int | None = -100
     label_smoothing: float = 0.0
-    axis: int = -1
+    axis: int | None = None
 
     def _terms(self, objective: Objective) -> list[Term]:
         output = objective.scores(self.output, logits=True)
         g, wide, shape = output.builder, dtypes.wide(output.dtype), output.shape or ()
         smoothing = arguments.number("label_smoothing", self.label_smoothing, most=1)
-        if not isinstance(self.axis, int) or not -len(shape) <= self.axis < len(shape):
+        chosen = -1 if self.axis is None else self.axis
+        if not isinstance(chosen, int) or not -len(shape) <= chosen < len(shape):
             raise ModelError(f"The class axis is {self.axis!r}, but {output.name!r} is {dims.show(shape)}.")
-        axis = self.axis % len(shape)
+        if self.axis is None and _may_have_classes_first(shape):
+            warnings.warn(
+                f"{output.name!r} is {dims.show(shape)}, so its classes may be on axis 1 or on the last. The loss "
+                "takes the last. Say which with CrossEntropy(axis=1) or axis=-1 (--axis).",
+                stacklevel=2,
+            )
+        axis = chosen % len(shape)
         if (known := shape[axis]) == 1 or (len(shape) == 1 and not isinstance(known, int)):
             raise ModelError(
                 f"cross_entropy needs a score for each of 2 or more classes, but {output.name!r} is "
                 f"{dims.show(shape)}. For one score a row, use binary_cross_entropy."
             )
         classes = known if isinstance(known, int) else None
-        described = Target(self.target, str(output.name), "classes", classes, self.axis, self.ignore_index)
+        described = Target(self.target, str(output.name), "classes", classes, chosen, self.ignore_index)
         given = objective.target(described, output, dtypes.INT64)
         labels, count = _without_ignored(given, self.ignore_index)[0], idioms.size_of(output, axis)
         last = "the last class" if classes is None else classes - 1
@@ -274,14 +293,24 @@ class Custom(Loss):
         if result.dtype not in dtypes.FLOATS:
             raise ModelError(f"The loss is {dtypes.show(result.dtype)}, but must be a float. Choose another `output`.")
         g = result.builder
-        count = g.Size(result)
-        if result.rank == 0:  # already reduced, presumably over the rows
-            with_rows = [
-                value for value in (*outputs, *g.inputs.values()) if value.rank and value not in g.initializers
-            ]
-            count = idioms.scalar(idioms.size_of(with_rows[0], 0)) if with_rows else count
+        count, counted_shape = _count_of(result, outputs)
         size = g.Max(g.Size(result), 1).astype(dtypes.DOUBLE)
-        return [Term(idioms.masked(result.astype(dtypes.DOUBLE).sum() / size, count > 0), count.astype(dtypes.DOUBLE))]
+        mean = idioms.masked(result.astype(dtypes.DOUBLE).sum() / size, count > 0)
+        return [Term(mean, count.astype(dtypes.DOUBLE), counted_shape)]
+
+
+def _count_of(result: Value, outputs: Sequence[Value]) -> tuple[Value, dims.Shape | None]:
+    """How many things a custom loss is the mean of, and the shape whose size that is."""
+    g, node = result.builder, origin(result).producer
+    if node is not None and node.op_type in _LABEL_LOSSES and node.attribute("reduction") == "mean":
+        labels, counted = _without_ignored(node.input(1), node.attribute("ignore_index"))
+        shares = idioms.ones_like(labels) if node.optional(2) is None else node.input(2)[labels]
+        return (shares if counted is None else idioms.masked(shares, counted)).astype(dtypes.DOUBLE).sum(), None
+    if result.rank == 0:  # already reduced, presumably over the rows
+        for value in (*outputs, *g.inputs.values()):
+            if value.shape and value not in g.initializers:
+                return idioms.scalar(idioms.size_of(value, 0)), value.shape[:1]
+    return g.Size(result), result.shape
 
 
 NAMED: dict[str, type[_Named]] = {

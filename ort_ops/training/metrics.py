@@ -66,6 +66,7 @@ def choose(metrics: Metrics, targets: Sequence[Target]) -> Chosen:
 
 
 def evaluate(stepper: Stepper, data: Iterable[Any], chosen: Chosen) -> dict[str, float]:
+    stepper.finish()
     targets = stepper.inputs.targets
     totals, counts, seen = np.zeros(1), np.zeros(1), False
     sums = {name: np.zeros(2) for name in chosen}
@@ -78,7 +79,7 @@ def evaluate(stepper: Stepper, data: Iterable[Any], chosen: Chosen) -> dict[str,
             kept_levels.append([feeds[name].copy() for name in stepper.inputs.ports[targets[0].name].levels])
         if batches.has_no_rows(feeds):
             continue
-        means, weights, *outputs = stepper.evaluate(feeds, with_outputs=bool(chosen))
+        means, weights, *outputs = stepper.evaluate(stepper.evaluation, feeds, with_outputs=bool(chosen))
         totals, counts, seen = totals + means * weights, counts + weights, True
         for name, (index, metric) in chosen.items():
             if isinstance(metric, _Mean):

@@ -1,6 +1,7 @@
 """What a loss sees while it adds itself to a graph, and what it leaves behind."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -10,6 +11,7 @@ from ort_ops.graph.dims import Shape, Symbol
 from ort_ops.graph.operator import ValueCheck
 from ort_ops.graph.ragged import levels, names
 from ort_ops.graph.value import Value, origin
+from ort_ops.passes import probabilities
 from ort_ops.passes.normalise import Program
 from ort_ops.passes.splice import RELEASED, release
 from ort_ops.training.status import literal
@@ -36,6 +38,17 @@ class Term:
 
     mean: Value
     count: Value
+    counted_shape: Shape | None = None  # where the count is just the size of a shape
+
+
+def group_by_count(terms: Sequence[Term]) -> list[Term]:
+    """The terms, with those added up whose counts keep one proportion from batch to batch."""
+    groups: dict[object, Term] = {}
+    for term in terms:
+        sizes = term.counted_shape
+        key = term.count if sizes is None else tuple(sorted(size.name for size in sizes if isinstance(size, Symbol)))
+        groups[key] = replace(term, mean=groups[key].mean + term.mean) if key in groups else term
+    return list(groups.values())
 
 
 @dataclass
@@ -81,11 +94,12 @@ class Objective:
                 f"The loss reads {value.name!r}, which {found}, but needs [rows, ...]. "
                 "Declare its shape, or give no loss (loss=None) if it is the loss."
             )
-        node = origin(value).producer
-        if logits and node is not None and node.op_type in ("Softmax", "Sigmoid"):
+        if logits and probabilities.are_probabilities(value):
+            source = probabilities.logits_behind(value)
+            advice = "Export the model without its last Softmax or Sigmoid."
             warnings.warn(
-                f"The loss takes logits, but {value.name!r} has been through {node.op_type}. "
-                f"Pass output={node.input(0).name!r}.",
+                f"The loss takes logits, but {value.name!r} holds probabilities. "
+                + (advice if source is None or source.name is None else f"Pass output={source.name!r}."),
                 stacklevel=2,
             )
         return value

@@ -16,17 +16,32 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError, nearest
-from ort_ops.graph import dtypes
+from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.operator import Operator
 from ort_ops.graph.value import Value
 from ort_ops.ops.sum_of_squares import sums_of_squares
 from ort_ops.ops.weight_updates import ADAM_UPDATE, MOMENTUM_UPDATE, SGD_UPDATE
 from ort_ops.passes import patterns
 from ort_ops.training import arguments
-from ort_ops.training.layout import LEARNING_RATE, SCHEDULE_STEPS, STATE, UPDATES, WEIGHT
+from ort_ops.training.layout import ACCUMULATED, COUNTED, LEARNING_RATE, SCHEDULE_STEPS, STATE, UPDATES, WEIGHT
 
 Changes = dict[str, Value]  # the next values of some of the step's inputs
 Weights = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Part:
+    """The gradients of those terms of the loss that are means over one count, such as the tokens not ignored."""
+
+    gradients: Mapping[str, Value]
+    count: Value  # float64
+
+
+def summed(parts: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
+    totals: dict[str, Value] = {}
+    for name, gradient in (item for part in parts for item in part.items()):
+        totals[name] = totals[name] + gradient if name in totals else gradient
+    return totals
 
 
 @dataclass(frozen=True)
@@ -36,6 +51,7 @@ class Update:
     state: Mapping[str, Value]  # weights included, by input name
     names: Mapping[str, list[str]]  # for each weight, all that a pattern may match
     gradients: Mapping[str, Value]  # each still to be multiplied by `scale`
+    parts: Sequence[Part]  # which add up to the batch's gradients
     squares: Value  # the sum of each one's squares
     scale: Value  # float64
     rate: Value  # float64
@@ -60,7 +76,7 @@ def _zeros(slot: str, weights: Weights) -> dict[str, np.ndarray]:
 class Link(ABC):
     """Base of everything that `chain` takes."""
 
-    def _initial_state(self, weights: Weights) -> dict[str, np.ndarray]:
+    def _initial_state(self, weights: Weights, parts: Sequence[Part]) -> dict[str, np.ndarray]:
         return {}
 
     @abstractmethod
@@ -90,7 +106,7 @@ class _Rule(Link):
     def _settings(self, update: Update) -> Callable[[float], Sequence[Value | float]]:
         """The operator's settings after `scale`, as a function of the weight decay."""
 
-    def _initial_state(self, weights: Weights) -> dict[str, np.ndarray]:
+    def _initial_state(self, weights: Weights, parts: Sequence[Part]) -> dict[str, np.ndarray]:
         return {name: zeros for slot in self._operator[1] for name, zeros in _zeros(slot, weights).items()}
 
     def _apply(self, update: Update, proceed: Callable[[Update], Changes]) -> Changes:
@@ -183,33 +199,50 @@ class ClipByGlobalNorm(Link):
 
 @dataclass(frozen=True)
 class Accumulate(Link):
-    """Passes on the mean gradient of every `batches` batches; between those, the weights stay as they are."""
+    """Passes on the gradient of every `batches` batches, as if they were one; in between, the weights stay."""
 
     batches: int
 
     def __post_init__(self) -> None:
         arguments.whole("batches", self.batches, 1)
 
-    def _initial_state(self, weights: Weights) -> dict[str, np.ndarray]:
-        return {f"{STATE}accumulated": np.array(0, np.int64), **_zeros("sum", weights)}
+    def _initial_state(self, weights: Weights, parts: Sequence[Part]) -> dict[str, np.ndarray]:
+        state = {ACCUMULATED: np.array(0, np.int64), COUNTED: np.zeros(len(parts))}
+        for index, part in enumerate(parts):
+            state |= _zeros(_sum_slot(index), {name: weights[name] for name in part.gradients})
+        return state
 
     def _apply(self, update: Update, proceed: Callable[[Update], Changes]) -> Changes:
-        g, counter = update.go.builder, f"{STATE}accumulated"
-        slots = {name: f"{STATE}sum/{name}" for name in update.gradients}
-        count = update.state[counter] + update.go.astype(dtypes.INT64)
-        # Descent at the rate -1 adds a gradient to its sum; at the rate 1, it takes a sum from itself.
-        adding = update.scalars(update.scale, -1, 0)
-        sums = {name: SGD_UPDATE(update.state[slots[name]], each, adding)[0] for name, each in update.gradients.items()}
-        passed = replace(
-            update,
-            gradients=sums,
-            squares=sums_of_squares(list(sums.values())),
-            scale=g.constant(1 / self.batches, dtypes.DOUBLE),
-            go=count >= int(self.batches),
-        )
+        g, state = update.go.builder, update.state
+        batches = state[ACCUMULATED] + update.go.astype(dtypes.INT64)
+        counts = g.Concat(*(part.count.reshape(1) for part in update.parts), axis=0)
+        counted = state[COUNTED] + idioms.masked(counts, update.go)
+        sums: list[dict[str, Value]] = []
+        for index, part in enumerate(update.parts):
+            # Descent at the rate -1 adds a gradient to its sum; at the rate 1, it takes a sum from itself.
+            adding, slot = update.scalars(update.scale * part.count, -1, 0), f"{STATE}{_sum_slot(index)}/"
+            sums.append(
+                {name: SGD_UPDATE(state[slot + name], each, adding)[0] for name, each in part.gradients.items()}
+            )
+        means, scale = _means(sums, 1 / g.Where(counted > 0, counted, 1))
+        squares = sums_of_squares(list(means.values()))
+        passed = replace(update, gradients=means, squares=squares, scale=scale, go=batches >= int(self.batches))
         changes, clearing = proceed(passed), passed.scalars(1, 1, 0)
-        cleared = {slots[name]: SGD_UPDATE(each, each, clearing)[0] for name, each in sums.items()}
-        return {**changes, **cleared, counter: g.Where(passed.go, 0, count)}
+        for index, held in enumerate(sums):
+            changes |= {f"{STATE}{_sum_slot(index)}/{name}": SGD_UPDATE(x, x, clearing)[0] for name, x in held.items()}
+        return {**changes, ACCUMULATED: g.Where(passed.go, 0, batches), COUNTED: g.Where(passed.go, 0, counted)}
+
+
+def _sum_slot(part: int) -> str:
+    return f"sum.{part}" if part else "sum"
+
+
+def _means(sums: Sequence[Mapping[str, Value]], shares: Value) -> tuple[Mapping[str, Value], Value]:
+    """Each part's sums times its share, added up: as gradients, and the scale that they still need."""
+    if len(sums) == 1:
+        return sums[0], shares[0]
+    scaled = [{name: x * shares[index].astype(x) for name, x in held.items()} for index, held in enumerate(sums)]
+    return summed(scaled), shares.builder.constant(1, dtypes.DOUBLE)
 
 
 class _Schedule(Link):
@@ -255,7 +288,7 @@ class _Decay(_Schedule):
     def _height(self, progress: Value) -> Value:
         """From 1 at progress 0 to 0 at progress 1."""
 
-    def _initial_state(self, weights: Weights) -> dict[str, np.ndarray]:
+    def _initial_state(self, weights: Weights, parts: Sequence[Part]) -> dict[str, np.ndarray]:
         return {SCHEDULE_STEPS: np.array(self.steps or 0, np.int64)}
 
     def _factor(self, update: Update) -> Value:
@@ -289,10 +322,10 @@ class Chain:
     links: tuple[Link, ...]
     lr: float
 
-    def initial_state(self, weights: Weights) -> dict[str, np.ndarray]:
+    def initial_state(self, weights: Weights, parts: Sequence[Part]) -> dict[str, np.ndarray]:
         state = {UPDATES: np.array(0, np.int64), LEARNING_RATE: np.array(self.lr, np.float64)}
         for link in self.links:
-            state |= link._initial_state(weights)
+            state |= link._initial_state(weights, parts)
         return state
 
     def changes(self, update: Update, position: int = 0) -> Changes:
@@ -301,6 +334,10 @@ class Chain:
     @property
     def batches_per_update(self) -> int:
         return next((int(link.batches) for link in self.links if isinstance(link, Accumulate)), 1)
+
+    @property
+    def ends_at_zero(self) -> bool:
+        return any(isinstance(link, _Decay) and not link.final for link in self.links)
 
 
 NAMED: dict[str, type[_Rule]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW}

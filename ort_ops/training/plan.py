@@ -20,6 +20,7 @@ from ort_ops.passes.normalise import Program, normalise
 from ort_ops.passes.weights import Initializer, all_nodes, survey
 from ort_ops.training import layout, writing
 from ort_ops.training.options import Options
+from ort_ops.training.remedies import remedy
 
 
 @dataclass
@@ -40,6 +41,8 @@ class Plan:
 
 def make_plan(source: files.ModelSource, options: Options) -> Plan:
     model = _load(source, inline=options.lora is not None)
+    if options.lora is not None and not lora.takes_adapters(model):
+        raise ModelError(f"`lora` needs a MatMul or Gemm with a stored matrix, and there is none. {remedy(model)}")
     adapters = lora.add_adapters(model, options.lora, options.seed) if isinstance(options.lora, lora.LoRA) else []
     plan = _surveyed(model, adapters)
     if _mend_sharing(plan, options):

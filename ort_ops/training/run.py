@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -42,4 +43,5 @@ class Run:
     progress: Progress = field(default_factory=Progress)
     history: History = field(default_factory=History)
     best: dict[str, np.ndarray] = field(default_factory=dict)  # the weights that early stopping would go back to
+    command: dict[str, Any] | None = None  # what `ort-ops train` was given, for --resume to compare
     rescue_folder: Path | None = None  # where Ctrl-C saves if `fit` has no checkpoint folder

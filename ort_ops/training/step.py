@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ort_ops.autodiff.engine import Blocked
+from ort_ops.autodiff.engine import Blocked, dependents
 from ort_ops.autodiff.gradients import gradients
 from ort_ops.errors import GradientError, ModelError
 from ort_ops.graph import dtypes, idioms
@@ -30,11 +30,12 @@ from ort_ops.passes.shape_sources import read_shapes_early
 from ort_ops.passes.splice import release, splice, take_over
 from ort_ops.passes.straight_through import straight_through
 from ort_ops.runtime.state import NEXT
-from ort_ops.training import advance, layout, status
+from ort_ops.training import advance, layout, optim, status
 from ort_ops.training.layout import STEP, WEIGHT, Description
-from ort_ops.training.objective import Objective, Term
+from ort_ops.training.objective import Objective, Term, group_by_count
 from ort_ops.training.options import Options
 from ort_ops.training.plan import Plan, some
+from ort_ops.training.remedies import remedy
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,11 @@ def _no_dropout(node: Node) -> list[Value] | None:
     if node.op_type != "Dropout" or node.domain:
         return None
     return [node.input(0), node.builder.Expand(True, idioms.shape_of(node.input(0)))]
+
+
+def _live_norm(node: Node, state_names: Collection[str]) -> Sequence[Value] | None:
+    is_live = node.op_type == "BatchNormalization" and f"{WEIGHT}{node.input(3).name}" in state_names
+    return batch_norm(node, node.input(3), node.input(4))[:1] if is_live else None
 
 
 def _release_names(g: Builder) -> None:
@@ -170,18 +176,29 @@ def differentiate(plan: Plan, loss: Value, seed: Value | None = None) -> dict[st
         if plan.adapters or not any("quantised activation" in problem for problem in error.problems):
             raise
         raise GradientError(
-            "The model rounds its activations to integers, which no gradient crosses. Train adapters with `lora` "
-            "(--lora), which estimates it; or train only a head with `trainable`; or use the float model."
+            f"The model rounds its activations to integers, which no gradient crosses. {remedy(plan.model)}"
         ) from error
     return {entry.name: each for entry, each in zip(plan.trained, found, strict=True) if each is not None}
 
 
+def _part(plan: Plan, term: Term, loss_scale: Value | None) -> optim.Part:
+    found = differentiate(plan, term.mean, None if loss_scale is None else loss_scale.astype(term.mean))
+    return optim.Part({name: idioms.widen(each) for name, each in found.items()}, term.count)
+
+
+def _passes_float16(plan: Plan, loss: Value) -> bool:
+    """Whether the model's own types put a gradient into float16."""
+    nodes = live_nodes(loss.builder.nodes, [loss])[0]
+    active = dependents(nodes, [entry.value for entry in plan.trained])
+    read = (value for node in nodes for value in node.reads if value is not None)
+    return any(value.dtype == dtypes.DataType.FLOAT16 and value in active for value in read)
+
+
 def explain_idle_weights(plan: Plan, reached: Collection[str], forward: Collection[Value | None]) -> None:
     if not plan.trained:
-        raise ModelError(
-            "Nothing is left to train. `ort-ops check MODEL` lists the weights; name a constant in `trainable` to "
-            "train it all the same, or use `lora` if the model is quantised."
-        )
+        has_weights = any(entry.why_constant is None for entry in plan.initializers)
+        advice = "Check `trainable` and `frozen`." if has_weights else remedy(plan.model)
+        raise ModelError(f"Nothing is left to train. {advice} `ort-ops check MODEL` lists the weights.")
     idle = [entry for entry in plan.trained if entry.name not in reached]
     if not reached:
         raise ModelError(f"The loss does not depend on {some(e.name for e in idle)}. Check `output` and `trainable`.")
@@ -199,26 +216,30 @@ def build_step(plan: Plan, options: Options, portable: bool = False) -> tuple[Gr
     """
     program, g, chain = plan.program, plan.program.builder, options.optimizer
     statistics = enter_training_mode(plan, options)
-    objective, _, loss = add_loss(program, options)
+    objective, terms, loss = add_loss(program, options)
+    # Accumulation weighs each batch by its count, so terms with unlike counts need gradients of their own.
+    groups = group_by_count(terms) if chain.batches_per_update > 1 else [Term(loss, g.constant(1, dtypes.DOUBLE))]
+    results = [loss, *(each for term in groups for each in (term.mean, term.count)), *statistics.values()]
     forward = live_nodes(g.nodes, [loss])[1]
     checks = _value_checks(objective, loss)
     for value in (*(entry.value for entry in plan.trained), *statistics):
         value.known = None  # no pattern may take a weight for a constant
-    recognise(g, [loss, *statistics.values()])
-    precision.narrow(g, [loss, *statistics.values()], options.precision)
+    recognise(g, results)
+    precision.narrow(g, results, options.precision)
     forward_nodes = set(g.nodes)
-    scaling = advance.loss_scaling(g, options.precision)
-    seed = g.inputs[layout.LOSS_SCALE].astype(loss) if scaling else None
-    found = {name: idioms.widen(each) for name, each in differentiate(plan, loss, seed).items()}
+    scaling = advance.loss_scaling(g) if options.precision == "float16" or _passes_float16(plan, loss) else {}
+    parts = [_part(plan, term, g.inputs.get(layout.LOSS_SCALE)) for term in groups]
+    found = optim.summed([part.gradients for part in parts])
     explain_idle_weights(plan, found, forward)
-    tidy(g, [loss, *found.values(), *statistics.values(), *(each for check in checks for each in check.vectors)])
+    backward = [*found.values(), *(each for part in parts for each in part.gradients.values())]
+    tidy(g, [*results, *backward, *(each for check in checks for each in check.vectors)])
 
     # A layer that the loss does not read keeps its statistics.
     followed = [node.input(index) for node in plan.batch_norms if node.output in forward for index in (3, 4)]
     moved = {f"{WEIGHT}{value.name}": statistics[value] for value in followed}
     trained = [entry.value for entry in plan.trained if entry.name in found]
     initial = _as_state(g, [*trained, *dict.fromkeys(followed)])
-    optimiser_state = chain.initial_state({name: initial[WEIGHT + name] for name in found})
+    optimiser_state = chain.initial_state({name: initial[WEIGHT + name] for name in found}, parts)
     for name, array in optimiser_state.items():
         g.input(name, array.dtype, array.shape)
     initial |= {STEP: np.array(0, np.int64), **optimiser_state, **scaling}
@@ -227,22 +248,31 @@ def build_step(plan: Plan, options: Options, portable: bool = False) -> tuple[Gr
     unused = _dropout_switches(plan.model)
     batch = [name for name in _batch_inputs(g) if name not in unused]
     names = {entry.name: entry.names for entry in plan.initializers}
-    verdict, messages, after = advance.advance(state, batch, checks, loss, found, names, moved, chain)
+    verdict, messages, after = advance.advance(state, batch, checks, loss, found, parts, names, moved, chain)
     outputs = {"loss": loss, "status": verdict, **{NEXT + name: after.get(name, state[name]) for name in state}}
 
     read_shapes_early(g, list(outputs.values()))
     if options.recompute:
-        recompute(g, forward_nodes, list(found.values()), list(outputs.values()))
+        recompute(g, forward_nodes, backward, list(outputs.values()))
     if options.precision != "float32":
         precision.allow_tf32(g)
     description = Description(
-        batch, unused, objective.targets, list(found), messages, chain.batches_per_update, options.precision
+        batch,
+        unused,
+        objective.targets,
+        list(found),
+        messages,
+        chain.batches_per_update,
+        options.precision,
+        chain.ends_at_zero,
     )
     return _finish(program, outputs, description, portable), initial
 
 
-def build_evaluation(model: ir.Model, options: Options, state_names: Collection[str]) -> Graph:
-    """The loss in inference mode, on the step's weights.
+def build_evaluation(
+    model: ir.Model, options: Options, state_names: Collection[str], live_norms: bool = False
+) -> Graph:
+    """The loss in inference mode, on the step's weights. `live_norms` leaves BatchNormalization as the step has it.
 
     `means` and `counts` hold an entry for each term of the loss, and `output/<i>` is what target i is compared with.
     """
@@ -250,6 +280,8 @@ def build_evaluation(model: ir.Model, options: Options, state_names: Collection[
     g = program.builder
     _release_names(g)
     splice(g, _no_dropout)
+    if live_norms:
+        splice(g, lambda node: _live_norm(node, state_names))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # building the step gave them already
         objective, terms, loss = add_loss(program, options)

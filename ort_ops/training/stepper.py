@@ -1,7 +1,8 @@
 """Runs a run's graphs on a back end."""
 
 import re
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,16 +15,18 @@ from ort_ops.runtime import backends
 from ort_ops.runtime.gpu.state import GpuState
 from ort_ops.runtime.host_state import HostState
 from ort_ops.runtime.session import Session, choose_backend, provider_names
-from ort_ops.runtime.state import State
+from ort_ops.runtime.state import Outcome, State
 from ort_ops.runtime.step_model import Placement
 from ort_ops.training import batches, interrupts, layout, status
 from ort_ops.training.layout import Description
 from ort_ops.training.ledger import Ledger, Step
 from ort_ops.training.objective import SHAPE_COMPLAINT
 from ort_ops.training.run import Run
+from ort_ops.training.step import Graph
 
 _FAILED_NODE = re.compile(r"running (\w+) node\. Name:'(.*?)' Status Message: (?!Non-zero)(.*)", re.DOTALL)
 _NO_MEMORY = re.compile(r"out of memory|Failed to allocate memory|Available memory of", re.IGNORECASE)
+Evaluation = tuple[Session, Description]
 
 
 @dataclass
@@ -36,6 +39,8 @@ class Prepared:
 
 
 class Stepper:
+    """Threads take turns: each method holds `lock`, as must whoever uses `state` or needs two calls to be one."""
+
     def __init__(
         self, run: Run, state: Mapping[str, np.ndarray], backend: str, threads: int | None, providers: Any
     ) -> None:
@@ -44,22 +49,43 @@ class Stepper:
         providers = providers or backends.default_providers(self.backend, self.description.precision != "float32")
         kind = GpuState if backends.CUDA in provider_names(providers) else HostState
         self.state: State = kind(run.step.link(run.model), state, Placement(self.backend, threads, providers))
-        self._ledger = Ledger(self.description, int(state[layout.STEP]))
+        self.lock = threading.RLock()
+        self.observers: list[Callable[[Stepper, Mapping[str, np.ndarray]], None]] = []  # called before each step
+        self._ledger = Ledger(self.description, int(state[layout.STEP]), self.lock)
+        # A user who did not ask for float16 does not expect the first batches to be spent on finding its scale.
+        is_unasked = layout.LOSS_SCALE in state and self.description.precision != "float16"
+        self._seeks_scale = is_unasked and not state[layout.STEP]
 
     @cached_property
-    def _evaluation(self) -> tuple[Session, Description]:
-        graph = self.run.evaluation()
-        return self.state.open(graph.link(self.run.model)), graph.description
+    def evaluation(self) -> Evaluation:
+        return self.open(self.run.evaluation())
+
+    def open(self, graph: Graph) -> Evaluation:
+        with self.lock:
+            return self.state.open(graph.link(self.run.model)), graph.description
 
     @property
     def steps(self) -> int:
         return self._ledger.steps
 
+    def read(self, prefix: str = "") -> dict[str, np.ndarray]:
+        """Copies of the state's tensors whose names start so, after all steps that were started."""
+        with self.lock:
+            self.finish()
+            return {name: self.state.read(name) for name in self.state.names if name.startswith(prefix)}
+
     def weights(self) -> dict[str, np.ndarray]:
         """What goes back into the model, in the state's types."""
-        self.finish()
-        names = [name for name in self.state.names if name.startswith(layout.WEIGHT)]
-        return {name.removeprefix(layout.WEIGHT): self.state.read(name) for name in names}
+        return {name.removeprefix(layout.WEIGHT): array for name, array in self.read(layout.WEIGHT).items()}
+
+    def scalar(self, name: str) -> Any:
+        """One number of the state; None if this step has no such."""
+        with self.lock:
+            return self.state.read(name).item() if name in self.state.names else None
+
+    def write(self, name: str, array: Any) -> None:
+        with self.lock:
+            self.state.write(name, np.asarray(array))
 
     def prepare(self, batch: Any) -> Prepared:
         """Check a batch and start its upload. Only the latest one can be launched."""
@@ -67,40 +93,72 @@ class Stepper:
             feeds = self.inputs.feeds(batch, self.run.labels)
         except InputError as error:
             return Prepared({}, fault=str(error))
-        # Many exported models cannot even run on a batch with no rows.
-        return Prepared(feeds, None if batches.has_no_rows(feeds) else self.state.upload(feeds))
+        with self.lock:
+            # Many exported models cannot even run on a batch with no rows.
+            return Prepared(feeds, None if batches.has_no_rows(feeds) else self.state.upload(feeds))
 
     def launch(self, batch: Prepared) -> Step:
         """Start a step. What is wrong with the batch is left for `Step.loss` to raise."""
         ledger = self._ledger
-        ledger.check_before_step()
-        if batch.uploaded is None:
-            return Step(ledger) if batch.fault is None else ledger.refused(batch.fault)
-        try:
-            with interrupts.postponed(), _explained(batch.feeds):
-                return ledger.started(self.state.advance(batch.uploaded), batches.row_count(batch.feeds))
-        except InputError as error:
-            return ledger.refused(str(error))
+        with self.lock:
+            ledger.check_before_step()
+            if batch.uploaded is None:
+                return Step(ledger) if batch.fault is None else ledger.refused(batch.fault)
+            for observer in self.observers:
+                observer(self, batch.feeds)
+            try:
+                with interrupts.postponed(), _explained(batch.feeds):
+                    outcome = self._seek_scale(batch) if self._seeks_scale else self.state.advance(batch.uploaded)
+                    return ledger.started(outcome, batches.row_count(batch.feeds))
+            except InputError as error:
+                return ledger.refused(str(error))
+
+    def _seek_scale(self, batch: Prepared) -> Outcome:
+        """Repeat the batch for as long as it overflows, and so halves the loss scale."""
+        trained = {layout.WEIGHT + name for name in self.description.trained}
+        moving = [name for name in self.state.names if name.startswith(layout.WEIGHT) and name not in trained]
+        before, uploaded = {name: self.state.read(name) for name in (layout.STEP, *moving)}, batch.uploaded
+        while True:
+            scale, outcome = self.scalar(layout.LOSS_SCALE), self.state.advance(uploaded)
+            self._seeks_scale = bool(outcome.wait()[1].any())
+            if self.scalar(layout.LOSS_SCALE) == scale:
+                return outcome
+            for name, array in before.items():
+                self.state.write(name, array)
+            uploaded = self.state.upload(batch.feeds)
 
     def step(self, batch: Any) -> Step:
         """Start a step, and raise a fault that is known without waiting."""
-        step = self.launch(self.prepare(batch))
-        if step.fault is not None:
-            raise InputError(step.fault)
-        if step.outcome is not None and step.outcome.is_immediate:
-            step.loss()
-        return step
+        with self.lock:
+            step = self.launch(self.prepare(batch))
+            if step.fault is not None:
+                raise InputError(step.fault)
+            if step.outcome is not None and step.outcome.is_immediate:
+                step.loss()
+            return step
+
+    def apply_accumulated(self, feeds: Mapping[str, np.ndarray]) -> None:
+        """Update from the batches accumulated so far. The step needs feeds to run, but these count for nothing."""
+        with self.lock, interrupts.postponed():
+            self.finish()
+            waiting, uploaded = self.scalar(layout.ACCUMULATED), self.state.upload(feeds)
+            self.write(layout.ACCUMULATED, self.description.batches_per_update)
+            try:
+                with _explained(feeds):
+                    self.state.advance(uploaded).wait()
+            except InputError:
+                self.write(layout.ACCUMULATED, waiting)
+                raise
 
     def finish(self) -> None:
         """Wait for all steps, and raise for a bad batch that nobody has heard of."""
         self._ledger.finish()
 
-    def evaluate(self, feeds: Mapping[str, np.ndarray], with_outputs: bool) -> list[np.ndarray]:
+    def evaluate(self, evaluation: Evaluation, feeds: Mapping[str, np.ndarray], with_outputs: bool) -> list[np.ndarray]:
         """The mean and the count of each term of the loss, then the output for each target."""
-        self.finish()
-        session, description = self._evaluation
+        session, description = evaluation
         outputs = [f"output/{index}" for index in range(len(description.targets) * with_outputs)]
-        with _explained(feeds):
+        with self.lock, _explained(feeds):
             verdict, *results = self.state.run(session, feeds, ["status", "means", "counts", *outputs])
         if (fault := status.explain(verdict, description.messages, description.trained)) is not None:
             raise InputError(fault)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial, total_ordering
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ import onnx_ir as ir
 from ort_ops.errors import InputError
 from ort_ops.graph import files
 from ort_ops.passes import edits, lora, lower
-from ort_ops.training import arguments, checkpoint, layout, loop, writing
+from ort_ops.training import arguments, checkpoint, layout, loop, observers, writing
 from ort_ops.training import labels as labelling
 from ort_ops.training import metrics as measuring
 from ort_ops.training.data import sources
@@ -79,10 +81,14 @@ class Trainer:
         chosen = Options.of(options)
         plan = make_plan(model, chosen)
         plan.warn()
+        checks_statistics = chosen.batch_norm == "auto" and observers.has_learnt_statistics(plan)
         step, state = build_step(plan, chosen)
         evaluation = cache(partial(build_evaluation, plan.model, chosen, set(state)))
         run = Run(plan.model, step, evaluation, plan.adapters, chosen.seed, plan.sources)
         self._start(run, state, backend, threads, providers)
+        if checks_statistics:
+            live = partial(build_evaluation, plan.model, chosen, set(state), live_norms=True)
+            self._stepper.observers.append(observers.BatchStatisticsCheck(live))
         labelled = self._stepper.inputs.labelled
         if labels is not None:
             run.labels = labelling.checked(labels, labelled)
@@ -92,6 +98,9 @@ class Trainer:
     def _start(self, run: Run, state: dict[str, np.ndarray], backend: str, threads: int | None, providers: Any) -> None:
         threads = None if threads is None else arguments.whole("threads", threads, 1)
         self._run, self._stepper = run, Stepper(run, state, backend, threads, providers)
+        if self._stepper.description.ends_at_zero:
+            self._stepper.observers.append(observers.ScheduleEndCheck())
+        self._fitting_thread: int | None = None
         files.page_out(run.model)
         self._sources = sources.Opener(self._stepper.inputs, run)
 
@@ -127,11 +136,11 @@ class Trainer:
     @property
     def lr(self) -> float:
         """The learning rate, before any schedule scales it. It can be set between steps."""
-        return float(self._stepper.state.read(layout.LEARNING_RATE))
+        return self._stepper.scalar(layout.LEARNING_RATE)
 
     @lr.setter
     def lr(self, rate: float) -> None:
-        self._stepper.state.write(layout.LEARNING_RATE, np.array(arguments.number("lr", rate)))
+        self._stepper.write(layout.LEARNING_RATE, arguments.number("lr", rate))
 
     def step(self, batch: Any) -> StepLoss:
         """Train on one batch: a dict of arrays by input name, or a tuple in the inputs' order.
@@ -139,7 +148,23 @@ class Trainer:
         It may return while a GPU still works. A bad batch changes nothing, and its error comes by the next
         `float(loss)`, `weights`, `save` or `export`.
         """
-        return StepLoss(self._stepper.step(batch))
+        with self._stepper.lock:
+            self._refuse_during_fit()
+            return StepLoss(self._stepper.step(batch))
+
+    def _refuse_during_fit(self) -> None:
+        if self._fitting_thread not in (None, threading.get_ident()):
+            raise InputError("Another thread is in this Trainer's fit. Wait for it, or give each thread its own.")
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        with self._stepper.lock:
+            self._refuse_during_fit()
+            outer, self._fitting_thread = self._fitting_thread, threading.get_ident()
+        try:
+            yield
+        finally:
+            self._fitting_thread = outer
 
     def fit(
         self,
@@ -175,9 +200,9 @@ class Trainer:
         if held_out is not None:
             held_out.check(batching.in_order(), passes=epochs)
         folder = None if checkpoint is None else Path(checkpoint)
-        loop.Loop(
-            self._stepper, training, held_out, epochs, batching, chosen, patience, folder, checkpoint_every, progress
-        ).fit()
+        settings = epochs, batching, chosen, patience, folder, checkpoint_every, progress
+        with self._fitting():
+            loop.Loop(self._stepper, training, held_out, *settings).fit()
         return self.history
 
     def evaluate(self, data: Any, batch_size: int = 32, *, metrics: measuring.Metrics = ()) -> dict[str, float]:
@@ -193,10 +218,13 @@ class Trainer:
         tensors = {name: value.const_value for name, value in stored.items() if value.const_value is not None}
         return {name: a.astype(tensors[name].dtype.numpy(), copy=False) for name, a in self._stepper.weights().items()}
 
-    def export(self, path: files.Destination | None = None, *, overwrite: bool = False) -> Any:
+    def export(
+        self, path: files.Destination | None = None, *, overwrite: bool = False, merge: bool | None = None
+    ) -> Any:
         """The model with its new weights, in inference mode: written to `path`, or else returned as a ModelProto.
 
-        Replacing the file that the model came from takes `overwrite=True`.
+        Replacing the file that the model came from takes `overwrite=True`. Adapters are merged into their float
+        matrices unless rounding would lose much of them; `merge` decides for all.
         """
         run = self._run
         if path is not None:
@@ -206,7 +234,8 @@ class Trainer:
         model, weights = run.model.clone(), self._stepper.weights()
         for name, array in weights.items():
             edits.set_contents(model.graph.initializers[name], array)
-        lora.merge_adapters(model, run.adapters, weights)
+        if merge is not False:
+            lora.merge_adapters(model, run.adapters, weights, force=bool(merge))
         if run.labels is not None:
             model.metadata_props[labelling.METADATA_KEY] = json.dumps(run.labels)
         return files.deliver(lower.with_functions(model) if lower.uses_our_operators(model) else model, path)

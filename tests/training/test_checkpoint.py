@@ -194,3 +194,32 @@ def test_a_damaged_or_newer_checkpoint_gets_a_message(tmp_path):
         manifest.write_text(json.dumps(whole | edit))
         with pytest.raises(ort_ops.Error, match=message):
             load(tmp_path)
+
+
+def test_every_file_that_was_changed_in_place_is_named(tmp_path):
+    (tmp_path / "source").mkdir()
+    onnx.save(linear(inputs=4000), tmp_path / "source/model.onnx", save_as_external_data=True)
+    one = trainer(tmp_path / "source/model.onnx", loss="mse")
+    for _ in range(2):  # the second save leaves the graphs as they are
+        one.step(regression(inputs=4000))
+        one.save(tmp_path / "run")
+    paths = [path for path in (tmp_path / "run").rglob("*") if path.is_file() and path.suffix != ".json"]
+    assert len(paths) == 5
+    for path in paths:
+        whole = path.read_bytes()
+        path.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+        with pytest.raises(ort_ops.Error, match=f"{path.name}' is damaged"):
+            load(tmp_path / "run")
+        path.write_bytes(whole)
+    assert load(tmp_path / "run").steps == 2
+
+
+def test_fit_keeps_off_the_checkpoint_of_another_run(tmp_path):
+    first = trainer(linear(), loss="mse")
+    first.fit(regression(), 2, checkpoint=tmp_path)
+    other = trainer(linear(), loss="mse")
+    with pytest.raises(ort_ops.Error, match=r"checkpoint of another run.*Trainer\.load"):
+        other.fit(regression(), checkpoint=tmp_path)
+    assert (other.steps, load(tmp_path).steps) == (0, 2)
+    for own in (first, load(tmp_path)):
+        own.fit(regression(), checkpoint=tmp_path)

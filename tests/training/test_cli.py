@@ -197,3 +197,35 @@ def test_grad_and_lower_write_models_for_plain_onnx_runtime():
     assert {node.domain for node in onnx.load("lowered.onnx").graph.node} == {""}
     d_w, d_b = plain_session("lowered.onnx").run(["w_grad", "b_grad"], {"x": normal(5, 3)})
     np.testing.assert_allclose([*d_w[:, 0], *d_b], [*normal(5, 3).sum(0), 5], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (("model.onnx", "other.onnx"), "run on another model than 'other.onnx'"),
+        (("cross_entropy", "l1"), "with --loss 'cross_entropy', not 'l1'"),
+        (("--clip-norm 1", "--clip-norm 2"), "with --clip-norm 1.0, not 2.0"),
+        (("--threads", "--frozen first.* --threads"), "with --frozen left out, not"),
+    ],
+)
+def test_resume_refuses_what_is_not_the_checkpoints(change, message, capsys):
+    command = f"{TRAIN} --clip-norm 1 --checkpoint run"
+    run(command)
+    onnx.save(linear(outputs=3), "other.onnx")
+    before = Path("out.onnx").read_bytes()
+    assert run(f"{command.replace(*change)} --resume --epochs 2") == 1
+    assert message in capsys.readouterr().err
+    assert Path("out.onnx").read_bytes() == before
+
+
+def test_resume_takes_a_moved_model_and_options_that_are_left_out(capsys):
+    run(f"{TRAIN} --clip-norm 1 --optimizer sgd --checkpoint run")
+    Path("model.onnx").rename("moved.onnx")
+    assert run(f"{TRAIN.replace('model', 'moved')} --checkpoint run --resume --epochs 2 --lr 0.1") == 0
+    assert "--optimizer 'sgd', which goes on so" in capsys.readouterr().err
+
+
+def test_resume_says_when_it_has_nothing_to_compare_with(capsys):
+    trainer("model.onnx", loss="cross_entropy").save("run")
+    assert run(f"{TRAIN} --checkpoint run --resume") == 0
+    assert "does not say which command made it" in capsys.readouterr().err

@@ -1,9 +1,13 @@
+import warnings
+
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
 
 import ort_ops
+from tests.support import parse
 from tests.training.helpers import assert_same_bits, initializers, load, normal, predict, trainer
 
 X = normal(64, 32, seed=9)
@@ -141,3 +145,35 @@ def test_bad_adapter_settings_are_named():
         trainer(two_layers(), loss="mse", lora="*query*")
     with pytest.raises(ort_ops.Error, match="rank is 0"):
         ort_ops.LoRA(rank=0)
+
+
+def test_adapters_that_would_round_away_stay_as_nodes():
+    g = ort_ops.Builder()
+    x = normal(64, 16)
+    model = g.model(
+        y=g.input("x", "float32", ["n", 16]) @ g.weight("w", normal(16, 16, dtype=ml_dtypes.bfloat16)).astype("float32")
+    )
+    one, before = trainer(model, loss="mse", lora="*", lr=1e-3), predict(model, x=x)
+    one.step({"x": x, "target": before + x})
+    learnt = predict(one.export(merge=False), x=x) - before
+    with pytest.warns(UserWarning, match=r"would round away up to [6-9]\d% of what 1 adapter learnt"):
+        np.testing.assert_array_equal(predict(one.export(), x=x) - before, learnt)
+    with pytest.warns(UserWarning, match="has rounded away"):
+        merged = one.export(merge=True)
+    assert set(initializers(merged)) == {"w"}
+    assert np.linalg.norm(predict(merged, x=x) - before - learnt) > 0.6 * np.linalg.norm(learnt)
+
+    one.lr = 0.1
+    for _ in range(3):
+        one.step({"x": x, "target": before + x})
+    with warnings.catch_warnings(action="error"):
+        assert set(initializers(one.export())) == {"w"}
+
+
+@pytest.mark.parametrize("options", [{}, {"lora": "*"}])
+def test_the_advice_for_an_integer_model_can_be_followed(options):
+    model = parse("""m (float[n, 2] x) => (float[n, 2] y) <float s = {0.1}, uint8 z = {128}, uint8[2, 2] w = {1, 2, 3, 4}> {
+        a = QuantizeLinear(x, s, z) b = QLinearMatMul(a, s, z, w, s, z, s, z) y = DequantizeLinear(b, s, z) }""")
+    with pytest.raises(ort_ops.Error, match=r"QLinearMatMul works on integers.*quantise it again.*add_head"):
+        trainer(model, loss="mse", **options)
+    assert set(trainer(ort_ops.add_head(model, 2), loss="mse").weights()) == {"head.weight", "head.bias"}

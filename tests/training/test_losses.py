@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 
@@ -237,3 +239,22 @@ def test_a_loss_on_probabilities_points_to_the_logits():
 def test_bad_options_are_named(options, message):
     with pytest.raises(ort_ops.Error, match=message):
         trainer(linear(outputs=3), **options)
+
+
+def scoring(*shape):
+    g = ort_ops.Builder()
+    return g.model(y=g.input("x", "float32", shape) * g.weight("gain", [1.0]))
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 5, 5), ("n", 5, 5), ("n", 21, "h", "w"), ("n", 3, "t"), ("n", "c", "h", "w")])
+def test_a_class_axis_that_could_be_either_is_pointed_out(shape):
+    with pytest.warns(UserWarning, match=r"classes may be on axis 1 or on the last.*CrossEntropy\(axis=1\)"):
+        trainer(scoring(*shape), loss="cross_entropy")
+    with warnings.catch_warnings(action="error"):
+        trainer(scoring(*shape), loss=losses.CrossEntropy(axis=-1))
+
+
+@pytest.mark.parametrize("shape", [(5, 5), ("n", "t", 5), ("n", "t", "v"), (2, 7, 5), ("n", "h", "w", 5)])
+def test_a_class_axis_that_is_plain_is_not(shape):
+    with warnings.catch_warnings(action="error"):
+        trainer(scoring(*shape), loss="cross_entropy")

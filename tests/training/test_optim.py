@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tests.training.helpers import (
     classification,
     initializers,
     linear,
+    load,
     network,
     normal,
     regression,
@@ -181,3 +183,25 @@ def test_small_updates_of_float16_weights_add_up(device_backend):
 def test_bad_settings_are_named(make, message):
     with pytest.raises(ort_ops.Error, match=message):
         make()
+
+
+@pytest.mark.parametrize("kind", [optim.Cosine, optim.Linear])
+def test_going_on_after_a_schedule_has_reached_zero_warns(kind, tmp_path):
+    one = trainer(linear(), loss="mse", optimizer=optim.chain("adam", kind()))
+    with warnings.catch_warnings(action="error"):
+        one.fit(regression(), batch_size=8)
+    one.save(tmp_path)
+    for each in (one, load(tmp_path)):
+        with pytest.warns(UserWarning, match="schedule ended after 3 updates, so the rate is now 0.*`steps`"):
+            each.fit(regression(), batch_size=8)
+
+
+def test_the_end_of_a_schedule_is_noticed_at_its_step_and_only_if_the_rate_is_zero():
+    ending, lasting = (
+        sliding(optim.chain(optim.Accumulate(2), "sgd", optim.Linear(3, final=final))) for final in (0, 0.1)
+    )
+    with warnings.catch_warnings(action="error"):
+        rates(ending, 6)
+        rates(lasting, 9)
+    with pytest.warns(UserWarning, match="the rate is now 0"):
+        rates(ending, 1)

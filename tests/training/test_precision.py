@@ -7,9 +7,11 @@ import ort_ops
 from tests.support import assert_close
 from tests.training.helpers import (
     assert_same_bits,
+    initializers,
     linear,
     load,
     loss_and_gradients,
+    normal,
     plain_session,
     regression,
     stack,
@@ -100,3 +102,43 @@ def test_a_bfloat16_step_file_runs_without_the_plugin():
 def test_an_unknown_precision_is_refused():
     with pytest.raises(ort_ops.Error, match="precision is 'half', but must be one of 'float32', 'tf32', 'bfloat16'"):
         trainer(linear(), loss="mse", precision="half")
+
+
+def stored_in(dtype, computed_in=None):
+    """Two layers with the same numbers in any type, whose 200,000 outputs make each one's gradient tiny."""
+    g = ort_ops.Builder()
+    x = g.input("x", computed_in or dtype, ["n", 8])
+    first, second = (
+        g.weight(name, (normal(*shape) / 100).astype(np.float16).astype(dtype)).astype(x)
+        for name, shape in [("w", (8, 8)), ("v", (8, 400))]
+    )
+    return g.model(y=g.Relu(x @ first) @ second)
+
+
+@pytest.mark.parametrize("computed_in", ["float16", "float32"])
+def test_a_model_stored_in_float16_trains_as_its_float32_twin(computed_in, device_backend):
+    batch = {"x": normal(500, 8).astype(np.float16), "target": normal(500, 400, seed=1) / 100}
+    moved = []
+    for model in (stored_in("float32"), stored_in("float16", computed_in)):
+        one = trainer(model, device_backend, loss="mse", optimizer="sgd", lr=1e5)
+        one.step(batch)
+        moved.append(one.weights()["w"].astype(np.float64) - initializers(model)["w"])
+    assert_close(moved[1], moved[0], 2e-2)
+
+
+def test_a_float16_model_loses_no_batch_to_finding_its_scale(device_backend):
+    batch = {**regression(), "target": regression()["target"] + 300}
+    batch["x"] = batch["x"].astype(np.float16)
+    one, twin = (
+        trainer(linear(dtype=dtype), device_backend, loss="mse", optimizer="sgd", lr=0.1)
+        for dtype in ("float16", "float32")
+    )
+    for each in (one, twin) * 5:
+        each.step(batch)
+    assert (one.steps, one._stepper.scalar("state/step")) == (5, 5)
+    assert_close(one.weights()["b"], twin.weights()["b"], 5e-3)
+
+
+def test_a_fit_that_only_overflows_says_so():
+    with pytest.warns(UserWarning, match="No weight changed: every batch overflowed"):
+        trainer(linear(), loss="mse", precision="float16").fit({**regression(), "target": regression()["target"] + 300})

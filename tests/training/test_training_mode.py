@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import onnx
 import pytest
@@ -167,3 +169,34 @@ def test_dropout_inside_a_branch_stays_off_with_a_warning():
     with pytest.warns(UserWarning, match="stay in inference mode: Dropout 'inner'"):
         one = trainer(model, loss="l1")
     assert one.step({**ONES, "c": True, "target": ONES["x"]}) == 0
+
+
+def pretrained():
+    """A classifier of two clusters, whose statistics are those of both together."""
+    g = ort_ops.Builder()
+    vectors = {"scale": [1.0, 1.1], "shift": [0.0, 0.1], "mean": [0.0, 0.1], "var": [9.0, 10.0]}
+    hidden = g.BatchNormalization(g.input("x", "float32", ["n", 2]), *(g.weight(*each) for each in vectors.items()))
+    return g.model(y=g.Dropout(hidden, np.float32(0.5)) @ g.weight("w", [[-2.0, 2.0], [-2.0, 2.0]]))
+
+
+def clusters(labels):
+    return {"x": normal(len(labels), 2) / 4 + np.array(labels)[:, None] * 6 - 3, "target": labels}
+
+
+def test_batch_statistics_that_wreck_a_pretrained_model_are_noticed(device_backend):
+    one = trainer(pretrained(), device_backend, loss="cross_entropy")
+    with pytest.warns(UserWarning, match='changing this pretrained model.*batch_norm="frozen"') as caught:
+        for _ in range(6):
+            one.step(clusters([1] * 4))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(("labels", "mode"), [([0, 1] * 8, "auto"), ([1] * 4, "train"), ([1] * 4, "frozen")])
+def test_harmless_or_chosen_statistics_get_no_warning_and_the_same_steps(labels, mode, device_backend):
+    one, twin = (
+        trainer(pretrained(), device_backend, loss="cross_entropy", batch_norm=each)
+        for each in (mode, mode.replace("auto", "train"))
+    )
+    with warnings.catch_warnings(action="error"):
+        for _ in range(70):
+            assert one.step(clusters(labels)) == twin.step(clusters(labels))

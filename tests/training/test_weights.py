@@ -3,6 +3,7 @@
 import io
 import warnings
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -40,6 +41,7 @@ def around(op_type, name, array):
         ("Sub", "pixel_mean", normal(4), False),
         ("Div", "onnx::Div_12", normal(4), False),
         ("Add", "val_9", np.zeros(4), False),
+        ("Div", "p2o.helper.constant.0", [6], False),
         ("Add", "b", np.zeros(4), True),
         ("Mul", "gate", np.ones(4), True),
         ("Mul", "onnx::Mul_31", normal(1, 4), True),
@@ -184,3 +186,63 @@ def test_sharing_that_is_meant_is_kept_and_can_be_set_by_name():
             warnings.simplefilter("error")
             _, gradients = loss_and_gradients(model, {"x": [[1.0]]}, loss=None, **options)
         assert [each.item() for each in gradients.values()] == expected
+
+
+def through(op_type, table):
+    """`op(x * real, table)`, where the table is named and noted as a parameter."""
+    shape = {
+        "Conv": [1, table.shape[1 % table.ndim], *[2 * size for size in table.shape[2:]]],
+        "MatMul": [2, len(table)],
+    }.get(op_type, table.shape)
+    g = ort_ops.Builder()
+    model = g.model(
+        y=g.op(
+            op_type,
+            g.input("x", "float32", shape) * g.weight("real", [1.0]),
+            g.weight("layer.weight", table.astype(np.float32)),
+        )
+    )
+    for tensor in model.graph.initializer:
+        del tensor.metadata_props[:]
+    return model
+
+
+ANGLES = 2 * np.pi * np.outer(np.arange(33), np.arange(64)) / 64
+HANN = np.hanning(65)[:-1]
+EDGES = np.geomspace(1, 64, 14)
+MEL = np.array([np.interp(np.arange(65), EDGES[i : i + 3], [0, 1, 0]) for i in range(12)])
+
+
+@pytest.mark.parametrize(
+    ("op_type", "table", "trains"),
+    [
+        ("Conv", np.arange(16).reshape(1, 16, 1, 1), False),
+        ("MatMul", np.linspace(0, 1, 17), False),
+        ("Conv", (np.concatenate([np.cos(ANGLES), -np.sin(ANGLES)]) * HANN)[:, None], False),
+        ("Conv", np.stack([np.cos(ANGLES), np.sin(ANGLES)], 1).reshape(66, 1, 64, 1), False),
+        ("Conv", (np.sin(ANGLES) * HANN).astype(ml_dtypes.bfloat16)[:, None], False),
+        ("MatMul", np.cos(np.pi * np.outer(np.arange(40) + 0.5, np.arange(13)) / 40) * [0.5**0.5, *[1] * 12], False),
+        ("MatMul", MEL.T, False),
+        ("Conv", np.tile(np.outer([1, 2, 1], [1, 2, 1]) / 16, (8, 1, 1, 1)), False),
+        ("Mul", HANN, False),
+        ("Conv", normal(1, 16, 1, 1), True),
+        ("Conv", normal(66, 1, 64), True),
+        ("MatMul", np.eye(32), True),
+        ("MatMul", np.zeros((32, 32)), True),
+        ("MatMul", np.ones((32, 1)), True),
+        ("MatMul", np.arange(1024).reshape(32, 32), True),
+        ("MatMul", np.sin(np.arange(1024)).reshape(32, 32), True),
+        ("MatMul", np.maximum(normal(32, 32), 0), True),
+        ("Mul", np.ones(64), True),
+    ],
+)
+def test_fixed_tables_inside_layers_do_not_train(op_type, table, trains):
+    assert set(trainer(through(op_type, table), loss="mse").weights()) == {"real", *["layer.weight"] * trains}
+    assert "layer.weight" in trainer(through(op_type, table), loss="mse", trainable="layer.weight").weights()
+
+
+def test_a_gradient_that_is_not_finite_beside_a_finite_loss_points_to_freezing():
+    g = ort_ops.Builder()
+    parts = g.input("x", "float32", ["n", 4]) @ g.weight("basis", normal(4, 2))
+    with pytest.raises(ort_ops.Error, match=r"'basis' is not finite.*Sqrt.*`frozen`"):
+        trainer(g.model(y=g.Sqrt((parts * parts).sum(1))), loss=None).step({"x": np.zeros((1, 4))})
