@@ -5,9 +5,6 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import torch
-from torch import nn
-from torch.nn import functional
 
 import ort_ops
 from ort_ops.graph import files
@@ -225,22 +222,27 @@ def test_a_float64_scale_keeps_its_precision(device_backend):
     check(lambda p: p.finish(p.scores() / 3), FUSED, device_backend, "float64", 1e-12)
 
 
-class Block(nn.Module):
-    """Causal attention, then attention over what is not padding."""
-
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, 3 * WIDTH)
-
-    def forward(self, x, kept):
-        for layer, options in [(self.first, {"is_causal": True}), (self.second, {"attn_mask": kept[:, None, None]})]:
-            heads = (part.view(*x.shape[:2], HEADS, SIZE).transpose(1, 2) for part in layer(x).split(WIDTH, 2))
-            x = functional.scaled_dot_product_attention(*heads, **options).transpose(1, 2).reshape(x.shape)
-        return x
-
-
 @pytest.mark.filterwarnings("ignore")
 def test_an_exported_model_takes_the_step_that_pytorch_takes(device_backend):
+    torch = pytest.importorskip("torch")
+    nn, functional = torch.nn, torch.nn.functional
+
+    class Block(nn.Module):
+        """Causal attention, then attention over what is not padding."""
+
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, 3 * WIDTH)
+
+        def forward(self, x, kept):
+            for layer, options in [
+                (self.first, {"is_causal": True}),
+                (self.second, {"attn_mask": kept[:, None, None]}),
+            ]:
+                heads = (part.view(*x.shape[:2], HEADS, SIZE).transpose(1, 2) for part in layer(x).split(WIDTH, 2))
+                x = functional.scaled_dot_product_attention(*heads, **options).transpose(1, 2).reshape(x.shape)
+            return x
+
     torch.manual_seed(0)
     module, file = Block(), io.BytesIO()
     x, target, kept = (

@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,9 +13,11 @@ import onnxruntime as ort
 import pytest
 
 import ort_ops
+from ort_ops.errors import BackendError
 from ort_ops.ops.index_add import index_add
 from ort_ops.runtime import backends, libraries
 from ort_ops.runtime.gpu import driver
+from ort_ops.runtime.session import choose_backend
 from tests.support import open_session, parse, run
 
 CPU = ["CPUExecutionProvider"]
@@ -68,7 +71,7 @@ def test_a_session_of_your_own(device_backend):
     session = ort.InferenceSession(huber().SerializeToString(), options, backends.default_providers(device_backend))
     assert session.run(None, GOOD)[0].tolist() == [1, 10]
     with pytest.raises(ort_ops.Error, match="Make new SessionOptions"):
-        ort_ops.session(huber(), "python", sess_options=options)
+        libraries.register_file(options, "another library")
 
 
 def test_the_kernel_runs_rather_than_the_function(device_backend):
@@ -88,6 +91,57 @@ def test_lowered_model_has_only_standard_operators():
     assert ([entry.domain for entry in model.opset_import], list(model.functions)) == ([""], [])
     session = ort.InferenceSession(model.SerializeToString(), providers=CPU)
     assert [each.tolist() for each in session.run(None, GOOD)] == [[1, 10], [-1, 5]]
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """A driver and a library, of which the latter runs only on GPU 1."""
+    asked = []
+
+    def probe(device):
+        asked.append(device)
+        if device != 1:
+            raise BackendError("It was built for other GPUs.")
+
+    monkeypatch.setattr(backends, "_gpu_count", lambda: 2)
+    monkeypatch.setattr(backends, "_probe_cuda", probe)
+    monkeypatch.setattr(backends, "problem", backends.problem.__wrapped__)
+    return asked
+
+
+def test_a_gpu_that_cannot_be_used_is_never_passed_over_in_silence(two_gpus):
+    with pytest.warns(UserWarning, match=r"has a GPU, but the cpu back end runs instead\. It was built for other GPUs"):
+        assert ort_ops.session(huber()).backend == "cpu"
+    with warnings.catch_warnings(action="error"):
+        ort_ops.session(huber(), "cpu")
+        ort_ops.session(huber(), providers=CPU)
+
+
+def test_the_gpu_that_is_asked_for_is_the_one_that_is_tried(two_gpus):
+    assert choose_backend("auto", [(backends.CUDA, {"device_id": 1}), *CPU]) == "cuda"
+    assert two_gpus == [1]
+
+
+def test_a_gpu_that_is_not_there_is_named(cuda):
+    with pytest.raises(ort_ops.Error, match="sees no GPU 99"):
+        ort_ops.session(huber(), cuda, providers=[(backends.CUDA, {"device_id": 99})])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "tf32"),
+    [
+        ({"providers": [backends.CUDA, *CPU]}, "0"),
+        ({"providers": [(backends.CUDA, {"device_id": 0})]}, "0"),
+        ({"providers": [backends.CUDA, *CPU], "provider_options": [{"device_id": 0}, {}]}, "0"),
+        ({"providers": [(backends.CUDA, {"use_tf32": 1})]}, "1"),
+    ],
+)
+@pytest.mark.parametrize("name", ["cuda", "standard"])
+def test_listing_providers_keeps_tf32_off_and_results_repeatable(cuda, name, keywords, tf32):
+    session = ort_ops.session(huber(), name, **keywords)
+    found = session.get_provider_options()[backends.CUDA]
+    assert (found["use_tf32"], found["cudnn_conv_algo_search"]) == (tf32, "HEURISTIC")
+    assert session.get_session_options().use_deterministic_compute
 
 
 @pytest.mark.parametrize("name", ["cpu", "python"])
@@ -145,6 +199,7 @@ except KeyboardInterrupt:
 
 
 def test_python_operators_beside_a_users_own():
+    pytest.importorskip("onnxruntime_extensions")
     code = """
 import onnx, onnxruntime as ort, onnxruntime_extensions as extensions
 extensions.onnx_op(op_type="Twice")(lambda x: x * 2)

@@ -4,9 +4,11 @@ import contextlib
 import ctypes
 import importlib.util
 import io
-from collections.abc import Callable
+import warnings
+from collections.abc import Sequence
 from functools import cache
 from importlib import metadata
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
@@ -25,30 +27,61 @@ _OLDEST_DRIVER = 13000  # as cuDriverGetVersion counts
 
 
 def default_providers(backend: str, tf32: bool = False) -> list:
+    return with_defaults([CUDA, CPU] if backend == "cuda" else [CPU], tf32)
+
+
+def with_defaults(providers: Sequence[Any], tf32: bool = False) -> list:
+    """The providers, with our settings for CUDA wherever the caller has given none."""
     # TF32 keeps 10 bits of each float32 operand, which nobody should get unasked.
     # A timed search for convolution algorithms may choose differently in each session, and so change bits.
-    options = {"use_tf32": str(int(tf32)), "cudnn_conv_algo_search": "HEURISTIC"}
-    return [(CUDA, options), CPU] if backend == "cuda" else [CPU]
+    ours = {"use_tf32": str(int(tf32)), "cudnn_conv_algo_search": "HEURISTIC"}
+    pairs = zip(provider_names(providers), providers, strict=True)
+    return [(CUDA, ours | cuda_options([entry])) if name == CUDA else entry for name, entry in pairs]
 
 
-def resolve(backend: str) -> str:
+def provider_names(providers: Any) -> list[str]:
+    return [entry if isinstance(entry, str) else entry[0] for entry in providers or ()]
+
+
+def cuda_options(providers: Any) -> dict[str, str]:
+    given = (entry[1] for entry in providers or () if not isinstance(entry, str) and entry[0] == CUDA)
+    return {key: str(value) for key, value in next(given, {}).items()}
+
+
+def resolve(backend: str, device: int = 0) -> str:
     """The back end to use for this name. One that was asked for and does not work is an error."""
+
+    def problem_of(name: str) -> str | None:
+        return problem(name, device) if name == "cuda" and device else problem(name)
+
     check_runtime()
     if backend == "auto":
-        return next(name for name in _AUTOMATIC if problem(name) is None)
+        chosen = next(name for name in _AUTOMATIC if problem_of(name) is None)
+        if chosen != "cuda" and _gpu_count():
+            warnings.warn(
+                f"This machine has a GPU, but the {chosen} back end runs instead. {problem_of('cuda')} "
+                f"To use no GPU, pass backend={chosen!r} (--backend {chosen}).",
+                stacklevel=1,
+            )
+        return chosen
     if backend not in BACKENDS:
         raise BackendError(f"There is no back end {backend!r}. {nearest(backend, ('auto', *BACKENDS))}")
-    if (reason := problem(backend)) is not None:
+    if (reason := problem_of(backend)) is not None:
         raise BackendError(f"The {backend} back end does not work here. {reason}")
     return backend
 
 
 @cache
-def problem(backend: str) -> str | None:
-    """Why a back end does not work here and what to do about it; None if it works."""
+def problem(backend: str, device: int = 0) -> str | None:
+    """Why a back end does not work here and what to do about it; None if it works. `device` is the GPU to try."""
     try:
         check_runtime()
-        _PROBES[backend]()
+        if backend == "cuda":
+            _probe_cuda(device)
+        elif backend == "cpu":
+            _run_a_kernel(backend, [CPU])
+        elif backend == "python":
+            _probe_python()
     except BackendError as error:
         return str(error)
     return None
@@ -60,7 +93,7 @@ def installed_runtimes() -> dict[str, str]:
     return {name: found.version for name in names for found in metadata.distributions(name=name)}
 
 
-def _run_a_kernel(backend: str) -> None:
+def _run_a_kernel(backend: str, providers: Sequence[Any]) -> None:
     g = Builder()
     x = g.input("x", "float32", [1])
     model = g.model(y=elementwise_mul(x, x)).SerializeToString()
@@ -68,9 +101,11 @@ def _run_a_kernel(backend: str) -> None:
     options.intra_op_num_threads = 1
     libraries.register(options, backend)
     try:
-        session = ort.InferenceSession(model, options, default_providers(backend), enable_fallback=0)
+        session = ort.InferenceSession(model, options, with_defaults(providers), enable_fallback=0)
         session.run(None, {"x": np.ones(1, np.float32)})
     except Exception as error:  # ONNX Runtime's errors share no narrower base
+        if "no kernel image" in str(error):
+            raise BackendError(f"The cuda library was built for other GPUs. {libraries.REBUILD['cuda']}") from None
         raise BackendError(f"A test kernel failed: {error}") from None
     if backend == "cuda" and CUDA not in session.get_providers():
         raise BackendError(
@@ -78,21 +113,29 @@ def _run_a_kernel(backend: str) -> None:
         )
 
 
-def _check_driver() -> None:
+def _gpu_count() -> int | None:
+    """None if there is no driver."""
     try:
-        driver = driver_library()
+        driver, count = driver_library(), ctypes.c_int()
     except OSError:
-        raise BackendError("No NVIDIA driver was found. It needs an NVIDIA GPU with driver 580 or newer.") from None
-    devices, version = ctypes.c_int(), ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(devices)) or not devices.value:
-        raise BackendError("The NVIDIA driver sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
-    driver.cuDriverGetVersion(ctypes.byref(version))
+        return None
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def _check_driver(device: int) -> None:
+    count, version = _gpu_count(), ctypes.c_int()
+    if count is None:
+        raise BackendError("No NVIDIA driver was found. It needs an NVIDIA GPU with driver 580 or newer.")
+    if not 0 <= device < count:
+        found = f"no GPU {device}, only {count} counted from 0" if count else "no GPU"
+        raise BackendError(f"The NVIDIA driver sees {found}. Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
+    driver_library().cuDriverGetVersion(ctypes.byref(version))
     if version.value < _OLDEST_DRIVER:
         raise BackendError(f"The NVIDIA driver stops at CUDA {version.value // 1000}. Install driver 580 or newer.")
 
 
-def _probe_cuda() -> None:
-    _check_driver()
+def _probe_cuda(device: int) -> None:
+    _check_driver(device)
     if CUDA not in ort.get_available_providers():
         raise BackendError(
             "This ONNX Runtime has no CUDA provider. "
@@ -100,17 +143,12 @@ def _probe_cuda() -> None:
         )
     with contextlib.redirect_stdout(io.StringIO()):  # it prints about libraries that we do not need
         ort.preload_dlls()
-    _run_a_kernel("cuda")
+    _run_a_kernel("cuda", [(CUDA, {"device_id": device}), CPU])
 
 
 def _probe_python() -> None:
     if importlib.util.find_spec("onnxruntime_extensions") is None:
-        raise BackendError("onnxruntime-extensions is not installed. Run: pip install onnxruntime-extensions")
-
-
-_PROBES: dict[str, Callable[[], None]] = {
-    "cuda": _probe_cuda,
-    "cpu": lambda: _run_a_kernel("cpu"),
-    "python": _probe_python,
-    "standard": lambda: None,
-}
+        raise BackendError(
+            "onnxruntime-extensions is not installed; it may have no wheel for this Python. "
+            "Run: pip install onnxruntime-extensions"
+        )

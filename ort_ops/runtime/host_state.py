@@ -7,7 +7,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ort_ops.runtime import backends
-from ort_ops.runtime.session import Session, open_session, provider_names
+from ort_ops.runtime.session import Session, open_session
 from ort_ops.runtime.state import ALIGNMENT, HOST, Feeds, Layout, Outcome, State, bind_array, fetched
 from ort_ops.runtime.step_model import Placement, StepModel
 
@@ -22,7 +22,7 @@ class HostState(State):
         for name, array in arrays.items():
             self.write(name, array)
         # Binding copies an input that another device needs, and then has to be done for each step.
-        self._binding = self._bind_step() if provider_names(placement.providers) == [backends.CPU] else None
+        self._binding = self._bind_step() if backends.provider_names(placement.providers) == [backends.CPU] else None
 
     def read(self, name: str) -> np.ndarray:
         return self.layout.state[name].within(self._block).copy()

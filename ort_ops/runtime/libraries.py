@@ -10,9 +10,10 @@ from ort_ops.errors import BackendError
 NATIVE = ("cuda", "cpu")
 OLDEST_RUNTIME = "1.23"
 _REGISTERED = "ort_ops.library"  # session setting that records what was registered
-_REBUILD = {
+REBUILD = {
     "cpu": "Install a C++17 compiler, then reinstall ort-ops.",
-    "cuda": "Reinstall ort-ops on Linux x86-64 with a C++17 compiler; the build fetches nvcc itself.",
+    "cuda": "Reinstall ort-ops on this machine with `pip install --no-cache-dir --force-reinstall --no-deps`, which "
+    "builds for its GPU. That takes Linux and a C++17 compiler; on x86-64 the build fetches nvcc itself.",
 }
 
 
@@ -44,7 +45,7 @@ def library_path(backend: str = "cpu") -> str:
             return str(path)
         if (note := folder / f"{backend}.missing.txt").exists():
             reason = f" {note.read_text().strip()}"
-    raise BackendError(f"The {backend} library was not built.{reason} {_REBUILD[backend]}")
+    raise BackendError(f"The {backend} library was not built.{reason} {REBUILD[backend]}")
 
 
 def register(session_options: ort.SessionOptions, backend: str = "cpu") -> None:

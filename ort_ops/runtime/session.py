@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ort_ops.graph import files
 from ort_ops.graph.registry import OPERATORS
 from ort_ops.passes import lower
 from ort_ops.runtime import backends, libraries, python_ops
+from ort_ops.runtime.backends import provider_names
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _OUR_MESSAGE = re.compile(rf"\b(?:{'|'.join(operator.name for operator in OPERATORS.values())}) '.*?': .*", re.DOTALL)
@@ -73,6 +75,8 @@ def open_session(
 ) -> Session:
     """`session`, for a model that is already loaded."""
     options, providers = sess_options or ort.SessionOptions(), keywords.pop("providers", None)
+    if providers and keywords.get("provider_options"):  # ONNX Runtime's other way to say the same
+        providers = list(zip_longest(providers, keywords.pop("provider_options"), fillvalue={}))
     backend = choose_backend(backend, providers)
     if lower.uses_our_operators(model):
         model = _prepare(model, backend, options)
@@ -81,14 +85,15 @@ def open_session(
 
 def start(model: ir.Model, backend: str, options: ort.SessionOptions, providers: Any, **keywords: Any) -> Session:
     """Open a model that is already fitted to the back end, with options that hold its library."""
+    providers = backends.with_defaults(providers or backends.default_providers(backend))
     listed = provider_names(providers)
-    if backend == "cuda":
+    if backends.CUDA in listed:
         options.use_deterministic_compute = True  # else some standard reductions use atomics
     keywords.setdefault("enable_fallback", 0)
     source, scratch = _stage(model, options)
     try:
         with _our_errors():  # folding constants may already run our operators
-            opened = Session(source, options, providers or backends.default_providers(backend), **keywords)
+            opened = Session(source, options, providers, **keywords)
     except Error:
         raise
     except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -99,10 +104,6 @@ def start(model: ir.Model, backend: str, options: ort.SessionOptions, providers:
     return opened
 
 
-def provider_names(providers: Any) -> list[str]:
-    return [entry if isinstance(entry, str) else entry[0] for entry in providers or ()]
-
-
 def choose_backend(backend: str, listed: Any) -> str:
     """The back end for this name, given the providers that the user listed, if any."""
     providers = provider_names(listed)
@@ -111,7 +112,10 @@ def choose_backend(backend: str, listed: Any) -> str:
             raise BackendError(f"The cuda back end needs {backends.CUDA} among the providers. Add it, or choose 'cpu'.")
         if backend == "auto":
             return "cpu" if backends.problem("cpu") is None else "standard"
-    return backends.resolve("cuda" if backend == "auto" and providers == [backends.CUDA] else backend)
+    device = backends.cuda_options(listed).get("device_id", "0")
+    if not device.isdecimal():
+        raise BackendError(f"The providers' device_id is {device!r}, but must be a whole number, 0 or more.")
+    return backends.resolve("cuda" if backend == "auto" and providers == [backends.CUDA] else backend, int(device))
 
 
 def _prepare(model: ir.Model, backend: str, options: ort.SessionOptions) -> ir.Model:

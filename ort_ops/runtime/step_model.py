@@ -14,7 +14,7 @@ from ort_ops.graph.value import Value
 from ort_ops.passes import in_place
 from ort_ops.passes.normalise import normalise
 from ort_ops.runtime import backends, libraries
-from ort_ops.runtime.session import Session, open_session, provider_names, start
+from ort_ops.runtime.session import Session, open_session, start
 from ort_ops.runtime.state import NEXT
 
 _FATAL_ONLY = 4
@@ -29,7 +29,7 @@ class Placement:
     @property
     def has_own_kernels(self) -> bool:
         """Whether our kernels run on the device that holds the state."""
-        names = provider_names(self.providers)
+        names = backends.provider_names(self.providers)
         return (
             names[0] == backends.CUDA if self.backend == "cuda" else self.backend == "cpu" and names == [backends.CPU]
         )

@@ -14,7 +14,7 @@ from ort_ops.errors import Error, InputError
 from ort_ops.runtime import backends
 from ort_ops.runtime.gpu.state import GpuState
 from ort_ops.runtime.host_state import HostState
-from ort_ops.runtime.session import Session, choose_backend, provider_names
+from ort_ops.runtime.session import Session, choose_backend
 from ort_ops.runtime.state import Outcome, State
 from ort_ops.runtime.step_model import Placement
 from ort_ops.training import batches, interrupts, layout, status
@@ -46,8 +46,9 @@ class Stepper:
     ) -> None:
         self.run, self.backend = run, choose_backend(backend, providers)
         self.inputs, self.description = batches.Inputs(run.step), run.step.description
-        providers = providers or backends.default_providers(self.backend, self.description.precision != "float32")
-        kind = GpuState if backends.CUDA in provider_names(providers) else HostState
+        tf32 = self.description.precision != "float32"
+        providers = backends.with_defaults(providers or backends.default_providers(self.backend, tf32), tf32)
+        kind = GpuState if backends.CUDA in backends.provider_names(providers) else HostState
         self.state: State = kind(run.step.link(run.model), state, Placement(self.backend, threads, providers))
         self.lock = threading.RLock()
         self.observers: list[Callable[[Stepper, Mapping[str, np.ndarray]], None]] = []  # called before each step

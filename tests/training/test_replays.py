@@ -1,5 +1,6 @@
 """Steps that are replayed as CUDA graphs, against the same steps run node by node."""
 
+import ctypes
 import logging
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import ort_ops
-from ort_ops.runtime.gpu import capture, replays
+from ort_ops.runtime.gpu import capture, driver, replays
 from tests.training.helpers import assert_same_bits, classification, network, normal, stack, tokens, trainer
 
 CE = {"loss": "cross_entropy"}
@@ -176,3 +177,31 @@ def test_a_trainer_gives_its_memory_back():
     del one, state
     assert [owner() for owner in owners] == [None] * 3
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("precision", ["float32", "tf32"])
+def test_listing_providers_changes_no_bit(precision):
+    options = {"precision": precision, **CE}
+    listed, plain = (
+        trainer(stack(1, width=128), "cuda", providers=each, **options)
+        for each in (["CUDAExecutionProvider", "CPUExecutionProvider"], None)
+    )
+    assert_train_alike(listed, plain, [tokens(16, 16, seed) for seed in range(6)])
+
+
+def test_a_graph_that_allocates_memory_and_calls_the_host_is_replayed_without_the_call():
+    gpu, calls = driver.Gpu(0), []
+    result, note = driver.Memory(gpu, 4), ctypes.CFUNCTYPE(None, ctypes.c_void_p)(calls.append)
+
+    def run():
+        scratch = driver.created("cuMemAllocAsync", ctypes.c_size_t(4), gpu.stream)
+        driver.call("cuMemsetD32Async", scratch, 7, ctypes.c_size_t(1), gpu.stream)
+        driver.call("cuMemsetD32Async", ctypes.c_void_p(result.address), 7, ctypes.c_size_t(1), gpu.stream)
+        driver.call("cuMemFreeAsync", scratch, gpu.stream)
+        driver.call("cuLaunchHostFunc", gpu.stream, note, None)
+
+    graph = capture.Graph(gpu, run)
+    for _ in range(2):
+        result.write(0, np.zeros(1, np.int32))
+        graph.launch()
+        assert (result.read(0, np.zeros(1, np.int32)), calls) == ([7], [])

@@ -15,6 +15,11 @@ _KERNEL, _COPY, _FILL, _HOST_FUNCTION, _EMPTY, _ALLOCATE, _FREE = 0, 1, 2, 3, 5,
 _IN_HOST, _IN_DEVICE, _MEMORY_TYPE = 1, 2, 2
 
 
+def _doing_nothing() -> ctypes.Array[c_void_p]:
+    """CUDA_HOST_NODE_PARAMS. The function is not Python's, which would wait for the interpreter's lock."""
+    return (c_void_p * 2)(ctypes.cast(ctypes.pythonapi.Py_IsInitialized, c_void_p), None)
+
+
 class NotCaptured(Exception):
     """The run does something that a graph cannot repeat."""
 
@@ -68,7 +73,10 @@ def _make_repeatable(graph: c_void_p) -> None:
         if copy.target.place() != _IN_DEVICE or copy.source.place() not in sources:
             raise NotCaptured("a node copies from or to the host")
     for node in releases:
-        call("cuGraphDestroyNode", node)
+        if _ALLOCATE in nodes or _FREE in nodes:  # the driver removes no node from such a graph
+            call("cuGraphHostNodeSetParams", node, _doing_nothing())
+        else:
+            call("cuGraphDestroyNode", node)
 
 
 class Graph:

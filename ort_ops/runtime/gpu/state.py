@@ -16,7 +16,7 @@ from ort_ops.runtime.gpu.driver import Gpu, Memory
 from ort_ops.runtime.gpu.pool import Pool
 from ort_ops.runtime.gpu.replays import LOG, Replay, Replays, Resolver
 from ort_ops.runtime.gpu.transfers import Batch, Transfers
-from ort_ops.runtime.session import Session, open_session, provider_names
+from ort_ops.runtime.session import Session, open_session
 from ort_ops.runtime.state import Feeds, Layout, Outcome, Slot, State, bind_array, fetched, lay_out
 from ort_ops.runtime.step_model import Placement, StepModel
 
@@ -27,9 +27,8 @@ _MEMORY_OPTIONS = ("gpu_mem_limit", "gpu_device_mem_limit", "gpu_external_alloc"
 
 class GpuState(State):
     def __init__(self, step: ir.Model, arrays: Feeds, placement: Placement) -> None:
-        position = provider_names(placement.providers).index(backends.CUDA)
-        given = placement.providers[position]
-        options = {} if isinstance(given, str) else {key: str(value) for key, value in given[1].items()}
+        position = backends.provider_names(placement.providers).index(backends.CUDA)
+        options = backends.cuda_options(placement.providers)
         gpu = self._gpu = Gpu(int(options.get("device_id", 0)))
         self._device, self._placement = ("cuda", gpu.index), placement
         self._pool = Pool(gpu, placement.has_own_kernels and options.keys().isdisjoint(_MEMORY_OPTIONS))
