@@ -3,10 +3,10 @@
 cmake_minimum_required(VERSION 3.21)
 project(ort_ops LANGUAGES NONE)
 
-option(ORT_OPS_CUDA "Build the CUDA library" ON)
+set(ORT_OPS_CUDA AUTO CACHE STRING "Build the CUDA library: ON, OFF, or AUTO for where there is a GPU")
 option(ORT_OPS_STRICT "Fail on a warning, or if a library cannot be built" OFF)
 set(ORT_OPS_NVCC "" CACHE FILEPATH "The only nvcc to try; by default the machine's, then PyPI's")
-set(ORT_OPS_CUDA_ARCHITECTURES "" CACHE STRING "GPU generations, such as 90 or 80;90; by default the common ones")
+set(ORT_OPS_CUDA_ARCHITECTURES "" CACHE STRING "GPU generations, such as 90, 80;90 or all; by default the machine's")
 
 set(staged "${CMAKE_BINARY_DIR}/lib")
 configure_file(cmake/settings.cmake.in settings.cmake @ONLY)

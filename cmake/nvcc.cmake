@@ -1,20 +1,20 @@
 # Compiles .cu files with NVCC. CMake's own CUDA support is not used, because it fixes the compiler for good, and we
 # may have to try a second one in the same build folder.
 
-# Sets `gencode`. With no ARCHITECTURES: machine code for Ampere, Ada, Hopper and Blackwell, as far as NVCC knows them,
-# and PTX for Turing and whatever comes next.
+# Sets `gencode`. For "all": machine code for Ampere, Ada, Hopper and Blackwell, as far as NVCC knows them, Ampere's PTX
+# for whatever comes next, and Turing's, which has no tensor-core kernels.
 function(choose_gencode)
   execute_process(COMMAND "${NVCC}" --list-gpu-code RESULT_VARIABLE result OUTPUT_VARIABLE known ERROR_VARIABLE log)
   if(NOT result EQUAL 0)
     message(FATAL_ERROR "It does not run (${result}). ${log}")
   endif()
-  if(ARCHITECTURES)
+  if(ARCHITECTURES AND NOT ARCHITECTURES STREQUAL all)
     string(REPLACE "," ";" generations "${ARCHITECTURES}")
     list(TRANSFORM generations REPLACE "(.+)" "-gencode=arch=compute_\\1,code=[sm_\\1,compute_\\1]")
     set(gencode "${generations}" PARENT_SCOPE)
     return()
   endif()
-  set(codes "")
+  set(codes compute_80)
   foreach(code sm_80 sm_90 sm_100 sm_120)
     if(known MATCHES "${code}")
       list(APPEND codes ${code})
