@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ort_ops import limits
 from ort_ops.graph import dims, dtypes
 from ort_ops.graph.dims import Symbol
 from ort_ops.graph.value import Node, Value
@@ -19,7 +20,7 @@ _FOLLOWED = (dtypes.INT64, dtypes.DataType.INT32, dtypes.BOOL)
 
 
 def of_constant(array: np.ndarray) -> np.ndarray | None:
-    if array.size > LARGEST:
+    if limits.extent(array.shape) > LARGEST:
         return None
     return array.astype(object) if array.dtype.kind in "iub" else array
 
@@ -36,7 +37,7 @@ def entries(value: Value) -> np.ndarray | None:
     if value.known is not None and value.known.dtype == object:
         return value.known
     sizes = [size for size in value.shape or () if isinstance(size, int)]
-    if len(sizes) != value.rank or len(sizes) > 2 or np.prod(sizes) > LARGEST:
+    if len(sizes) != value.rank or len(sizes) > 2 or min(sizes, default=0) < 0 or limits.extent(sizes) > LARGEST:
         return None
     return np.full(sizes, None, dtype=object)
 
@@ -156,7 +157,9 @@ def follow(node: Node) -> np.ndarray | None:
         return None
     try:
         result = _RULES[node.op_type](node, *(None if value is None else entries(value) for value in node.inputs))
-    except (TypeError, ValueError, IndexError, ZeroDivisionError):
+    except (TypeError, ValueError, IndexError, ZeroDivisionError, OverflowError):
         return None  # an operand is not fully known, or the node will fail when it runs
     known = np.asarray(result, dtype=object)
+    if any(isinstance(entry, int) and not -(2**63) <= entry < 2**63 for entry in known.flat):
+        return None  # it wraps around at run time, where Python's integers would grow without end
     return known if known.shape == node.output.shape else None

@@ -4,6 +4,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,14 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from ort_ops.errors import ModelError
+from ort_ops.graph import validation
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 Destination = str | os.PathLike[str]
 
 LARGEST_PROTO = 2**31 - 2**26  # protobuf's limit, less room for the graph itself
 _SMALL_TENSOR_BYTES = 1024  # shape inference reads these, so they stay in the model file
+_DATA_FILES = "ort_ops.data_files"  # in a loaded model's `meta`
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_REMEDY = "is a Git LFS pointer, not the data it stands for. Run `git lfs pull`, or download the file itself."
 
@@ -39,8 +42,7 @@ def load(source: ModelSource) -> ir.Model:
         raise ModelError(f"A model is a path, bytes or an onnx.ModelProto, but this is a {type(source).__name__}.")
     if not proto.HasField("graph") or not proto.opset_import:
         raise ModelError(f"{label} is empty or truncated: it has no graph or no opset. Download or export it again.")
-    if proto.graph.sparse_initializer:
-        raise ModelError(f"{label} has sparse initializers, which are not supported. Make them dense.")
+    validation.check(proto, label)
     try:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
@@ -57,7 +59,9 @@ def _parse(data: bytes, label: str) -> onnx.ModelProto:
         raise ModelError(f"{label} {_LFS_REMEDY}")
     try:
         return onnx.ModelProto.FromString(data)
-    except DecodeError:
+    except DecodeError as error:
+        if "MaxDepth" in str(error) or "levels of nesting" in str(error):  # protobuf in C, and in Python
+            raise ModelError(f"{label} {validation.TOO_DEEP}") from None
         raise ModelError(
             f"{label} is truncated, or not an ONNX model ({len(data)} bytes). Download or export it again."
         ) from None
@@ -79,10 +83,27 @@ def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
     return [value.const_value for value in _initializers(model) if isinstance(value.const_value, ir.ExternalTensor)]
 
 
+def data_files(model: ir.Model) -> list[Path]:
+    """The files that `load` found the model's tensors in, those that it copied to memory included."""
+    return model.meta.get(_DATA_FILES, [])
+
+
+def names_data_file(path: Path, data: Path) -> bool:
+    """Whether `path` is a model that keeps tensors in the file `data`."""
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+            if contents.find(os.fsencode(data.name)) < 0:  # spares parsing nearly every model
+                return False
+        return any(map(data.samefile, data_files(load(path))))
+    return False
+
+
 def _locate_external_data(model: ir.Model, label: str, folder: Path | None, real_folder: Path | None) -> None:
     found: dict[str, Path] = {}
 
-    def located(tensor: ir.ExternalTensor, in_memory: bool) -> ir.TensorProtocol:
+    def located(tensor: ir.TensorProtocol, in_memory: bool) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
         location = str(tensor.location)
         if location not in found:
             found[location] = _data_file(location, label, folder, real_folder)
@@ -106,21 +127,37 @@ def _locate_external_data(model: ir.Model, label: str, folder: Path | None, real
             return moved
         return ir.Tensor(np.array(moved.numpy()), tensor.dtype, name=tensor.name, metadata_props=moved.metadata_props)
 
-    for value in _initializers(model):
-        if isinstance(value.const_value, ir.ExternalTensor):
-            value.const_value = located(value.const_value, in_memory=False)
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        for node in graph.all_nodes():
-            for name, attribute in list(node.attributes.items()):
-                if isinstance(attribute.value, ir.ExternalTensor):
-                    node.attributes[name] = ir.AttrTensor(name, located(attribute.value, in_memory=True))
+    # Only the initializers outside functions are ever written to a data file, so only they can stay in one.
+    bodies = [graph for function in model.functions.values() for graph in (function.graph, *function.subgraphs())]
+    for graphs, in_memory in ((list(model.graphs()), False), (bodies, True)):
+        for value in (value for graph in graphs for value in graph.initializers.values()):
+            if value.const_value is not None:
+                value.const_value = located(value.const_value, in_memory)
+    nodes = [node for graph in (*model.graphs(), *bodies) for node in graph]
+    for attributes in (*(node.attributes for node in nodes), *(each.attributes for each in model.functions.values())):
+        for name, attribute in list(attributes.items()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                attributes[name] = ir.AttrTensor(name, located(attribute.value, in_memory=True))
+            elif attribute.type == ir.AttributeType.TENSORS and attribute.value:
+                attributes[name] = ir.AttrTensors(name, [located(each, in_memory=True) for each in attribute.value])
+    model.meta[_DATA_FILES] = sorted(set(found.values()))
 
 
 def _data_file(location: str, label: str, folder: Path | None, real_folder: Path | None) -> Path:
     base = folder or Path.cwd()
-    path = (base / location).resolve()
-    # A download cache links both files into one other folder; anything further afield is refused.
+    try:
+        path = (base / location).resolve()
+        path.exists()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ModelError(f"{label} keeps its weights in {location[:200]!r}, which cannot be opened: {error}") from None
+    # A download cache may link both files into one other folder; anything further afield is refused.
     if not any(path.is_relative_to(allowed) for allowed in (base.resolve(), real_folder or base.resolve())):
+        if Path(os.path.abspath(base / location)).is_relative_to(os.path.abspath(base)):
+            raise ModelError(
+                f"{label} keeps its weights in '{location}', a link to '{path}' outside its own folder, which ONNX "
+                "Runtime refuses too. Download the model into a folder of its own (from Hugging Face: with "
+                "local_dir=..., or --local-dir), or replace the link with a copy."
+            )
         raise ModelError(
             f"{label} keeps its weights in '{location}', outside its own folder. Move that file beside it."
         )
@@ -148,19 +185,26 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     if (size := weight_bytes(model)) > LARGEST_PROTO:
         raise ModelError(f"The weights take {size / 1e9:.1f} GB, more than a ModelProto can hold. Pass path= instead.")
     proto = ir.serde.serialize_model(model)
-    external = {tensor.name: tensor for tensor in external_tensors(model)}
-    graphs = [proto.graph] if external else []
-    for graph in graphs:
-        graphs.extend(attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g"))
-        for stored in graph.initializer:
-            if stored.data_location == onnx.TensorProto.EXTERNAL:
-                tensor = external[stored.name]
-                with open(tensor.path, "rb") as file:
-                    file.seek(tensor.offset or 0)
-                    stored.raw_data = file.read(tensor.nbytes)
-                stored.ClearField("external_data")
-                stored.ClearField("data_location")
+    if external_tensors(model):
+        _embed_weights(model.graph, proto.graph)
     return proto
+
+
+def _embed_weights(graph: ir.Graph, proto: onnx.GraphProto) -> None:
+    """Walks the two together, because a name is unique only within its own graph."""
+    for stored in proto.initializer:
+        if isinstance(tensor := graph.initializers[stored.name].const_value, ir.ExternalTensor):
+            with open(tensor.path, "rb") as file:
+                file.seek(tensor.offset or 0)
+                stored.raw_data = file.read(tensor.nbytes)
+            stored.ClearField("external_data")
+            stored.ClearField("data_location")
+    for node, written in zip(graph, proto.node, strict=True):
+        for attribute in written.attribute:
+            if attribute.HasField("g"):
+                _embed_weights(node.attributes[attribute.name].as_graph(), attribute.g)
+            for index, subgraph in enumerate(attribute.graphs):
+                _embed_weights(node.attributes[attribute.name].as_graphs()[index], subgraph)
 
 
 def save(model: ir.Model, path: Destination) -> None:

@@ -10,15 +10,14 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from ort_ops import limits
 from ort_ops.errors import ModelError
-from ort_ops.graph import control, dims, type_protos, window_sizes
+from ort_ops.graph import contents, control, dims, type_protos, window_sizes
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.operator import DOMAINS
 from ort_ops.graph.registry import RULES
 from ort_ops.graph.upgrade import Call, upgrade
 from ort_ops.graph.value import Node, Value
-
-_DEEPEST_CALL = 64
 
 
 def declared(builder: Builder, source: ir.Value) -> Value:
@@ -31,6 +30,25 @@ def declared(builder: Builder, source: ir.Value) -> Value:
     return type_protos.read(proto, Value(builder), dims.of_input)
 
 
+def _check_size(node: Node) -> None:
+    """Refuse what no run could hold. A large value that depends on an input may yet be fused away."""
+    for output in node.outputs:
+        sizes = [size for size in output.shape or () if isinstance(size, int)]
+        if limits.extent(sizes) <= limits.LARGEST_CONSTANT:
+            continue
+        if max(sizes) >= 2**63 or all(map(_is_constant, node.inputs)):
+            raise ModelError(
+                f"{node} makes a tensor of shape {dims.show(output.shape)}, but the limit for a constant is "
+                f"{limits.LARGEST_CONSTANT:,} elements. Check the sizes that the model was exported with."
+            )
+
+
+def _is_constant(value: Value | None) -> bool:
+    if value is None or contents.integers(value) is not None:
+        return True
+    return value in value.builder.initializers if value.producer is None else value.producer.op_type == "Constant"
+
+
 @dataclass
 class Importer:
     builder: Builder
@@ -41,6 +59,7 @@ class Importer:
     values: ChainMap[ir.Value, Value | None] = field(default_factory=ChainMap)
     call_attributes: Mapping[str, ir.Attr] = field(default_factory=dict)
     callers: tuple[str, ...] = ()
+    loops: int = 0  # how many hold these nodes
     # Initializers of subgraphs, which move to the main graph.
     lifted: dict[ir.Value, Value] = field(default_factory=dict)
     reserved_names: frozenset[str | None] = frozenset()
@@ -74,8 +93,6 @@ class Importer:
         self, function: ir.Function, inputs: Sequence[Value | None], attributes: Mapping[str, ir.Attr], name: str
     ) -> list[Any]:
         """Add a function's nodes, and return its outputs."""
-        if len(self.callers) > _DEEPEST_CALL:
-            raise ModelError(f"The model is not valid: its function {function.name} calls itself.")
         defaults = {key: attribute for key, attribute in function.attributes.items() if attribute.value is not None}
         given = [*inputs, *[None] * (len(function.inputs) - len(inputs))]
         inner = replace(
@@ -96,7 +113,7 @@ class Importer:
         for name, attribute in source.attributes.items():
             found = self.call_attributes.get(str(attribute.ref_attr_name)) if attribute.is_ref() else attribute
             if isinstance(found, ir.Attr) and found.type == ir.AttributeType.GRAPH:
-                attributes[name] = self._tracer(found.as_graph(), is_loop=source.op_type == "Loop")
+                attributes[name] = self._tracer(found.as_graph(), source.op_type)
             elif found is not None:
                 attributes[name] = found
         return attributes
@@ -110,15 +127,27 @@ class Importer:
         name = "/".join((*self.callers, source.name or source.op_type)) if self.callers else source.name
         if call.op_type in ("Split", *control.TRACED):
             call.outputs, blank = len(source.outputs), frozenset()  # for these, the count carries meaning
-        node = self.builder.node(
-            call.op_type, call.inputs, call.attributes, call.outputs, domain=domain, name=name, strict=False
-        )
+        try:
+            node = self.builder.node(
+                call.op_type, call.inputs, call.attributes, call.outputs, domain=domain, name=name, strict=False
+            )
+        except OverflowError:
+            raise ModelError(
+                f"The model is not valid: a size in {call.op_type} '{name or ''}' exceeds int64."
+            ) from None
+        _check_size(node)
         node.blank, node.metadata = blank, source.metadata_props
         return call.finish(list(map(window_sizes.pinned, self.rewrite(node))))
 
-    def _tracer(self, graph: ir.Graph, is_loop: bool) -> control.Tracer:
+    def _tracer(self, graph: ir.Graph, op_type: str) -> control.Tracer:
+        loops, is_loop = self.loops + (op_type != "If"), op_type == "Loop"
+        if loops > limits.DEEPEST_LOOP:
+            raise ModelError(
+                f"The model nests loops more than {limits.DEEPEST_LOOP} deep, which is the limit. Merge some."
+            )
+
         def trace(*arguments: Value) -> list[Any]:
-            inner = replace(self, values=self.values.new_child())
+            inner = replace(self, values=self.values.new_child(), loops=loops)
             if len(arguments) != len(graph.inputs):
                 raise ModelError(f"The model is not valid: its subgraph '{graph.name}' needs {len(arguments)} inputs.")
             for formal, argument in zip(graph.inputs, arguments, strict=True):

@@ -13,7 +13,7 @@ from ort_ops.graph import dtypes, files, schemas
 from ort_ops.graph.operator import DOMAINS
 from ort_ops.graph.registry import RULES
 from ort_ops.graph.value import Node
-from ort_ops.passes import edits, lora, patterns, sharing
+from ort_ops.passes import edits, lora, patterns, sharing, subgraph_weights
 from ort_ops.passes.head import HEAD_MARK
 from ort_ops.passes.inference_mode import to_inference_mode
 from ort_ops.passes.normalise import Program, normalise
@@ -60,9 +60,10 @@ def _load(source: files.ModelSource, inline: bool) -> ir.Model:
     if model.ir_version < 4:  # where every initializer had to be an input as well
         ir_passes.RemoveInitializersFromInputsPass()(model)
         model.ir_version = 4
+    inline = inline or subgraph_weights.are_in_functions(model)
     if model.functions and (inline or any(edits.is_op(node, "BatchNormalization") for node in edits.all_nodes(model))):
         ir_passes.InlinePass(lambda each: each.domain not in DOMAINS and (each.domain, each.name) not in RULES)(model)
-    ir_passes.LiftSubgraphInitializersToMainGraphPass()(model)
+    subgraph_weights.lift(model)
     _lift_constants(model)
     to_inference_mode(model)
     sharing.separate_statistics(model)

@@ -7,6 +7,7 @@ running the nodes on trial inputs then rules out anything that only looks alike.
 import numpy as np
 import onnxruntime as ort
 
+from ort_ops import limits
 from ort_ops.graph import contents, control, dims, dtypes, export, files, idioms
 from ort_ops.graph.value import Body, Node, Value
 from ort_ops.ops import sequence_expand
@@ -75,6 +76,8 @@ def _run_alone(result: Value, given: dict[Value, np.ndarray]) -> np.ndarray | No
 def _repeats_rows(result: Value, x: Value, counts: Value) -> bool:
     assert x.shape and counts.shape and x.dtype
     fixed = next((size for size in (x.shape[0], counts.shape[0]) if isinstance(size, int)), None)
+    if limits.extent(size for size in (*x.shape[1:], fixed) if isinstance(size, int)) > limits.MOST_MADE_UP:
+        return False
     for trial in _TRIALS:
         numbers = np.zeros(fixed or len(trial), np.int64)
         numbers[np.linspace(0, len(numbers) - 1, len(trial)).astype(int)] = trial
