@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import onnx_ir as ir
+
 from ort_ops.autodiff.containers import is_sequence, unflatten
 from ort_ops.autodiff.gradients import gradients, or_zeros, seed_input
 from ort_ops.autodiff.rules.normalisation import without_training_batch_norm
@@ -13,6 +15,16 @@ from ort_ops.passes import fuse as fusing
 from ort_ops.passes import lower as lowering
 from ort_ops.passes.normalise import normalise
 from ort_ops.passes.weights import survey, trainable_initializers
+from ort_ops.training import writing
+
+
+def _load(model: files.ModelSource, path: files.Destination | None, overwrite: bool) -> ir.Model:
+    loaded = files.load(model)
+    if path is not None:
+        writing.check_destination(
+            path, () if overwrite else writing.files_of(model, loaded), ", or pass overwrite=True"
+        )
+    return loaded
 
 
 def grad(
@@ -23,13 +35,15 @@ def grad(
     suffix: str = "_grad",
     *,
     path: files.Destination | None = None,
+    overwrite: bool = False,
 ) -> Any:
     """The model, with one more output `<name><suffix>` for each of `wrt`: the gradient of the sum of `of`.
 
     `of` defaults to the first output, and `wrt` to the trainable initializers. With `output_grad`, the
-    gradient of `of` is a new input `<of><suffix>`. Returns a ModelProto, or writes the model to `path`.
+    gradient of `of` is a new input `<of><suffix>`. Returns a ModelProto, or writes the model to `path`,
+    which may replace the model's own files only with `overwrite`.
     """
-    program = normalise(files.load(model), without_training_batch_norm)
+    program = normalise(_load(model, path, overwrite), without_training_batch_norm)
     g = program.builder
     target = program.find(next(iter(program.outputs), "") if of is None else of, "`of`")
     if wrt is None:
@@ -49,21 +63,25 @@ def grad(
     return files.deliver(program.export({**program.outputs, **dict(zip(names, found, strict=True))}), path)
 
 
-def lower(model: files.ModelSource, *, path: files.Destination | None = None) -> Any:
-    """The model in standard ONNX operators alone. Returns a ModelProto, or writes the model to `path`."""
-    loaded = files.load(model)
+def lower(model: files.ModelSource, *, path: files.Destination | None = None, overwrite: bool = False) -> Any:
+    """The model in standard ONNX operators alone. `path` and `overwrite` are as for `grad`."""
+    loaded = _load(model, path, overwrite)
     return files.deliver(lowering.lower(loaded) if lowering.uses_our_operators(loaded) else loaded, path)
 
 
 def fuse(
-    model: files.ModelSource, *, path: files.Destination | None = None, report: Callable[[str], object] | None = None
+    model: files.ModelSource,
+    *,
+    path: files.Destination | None = None,
+    report: Callable[[str], object] | None = None,
+    overwrite: bool = False,
 ) -> Any:
     """The model with our operators in place of the patterns that exporters write for them.
 
     `report` is called with a sentence for each change; by default these go to the logger "ort_ops".
-    Returns a ModelProto, or writes the model to `path`.
+    `path` and `overwrite` are as for `grad`.
     """
-    fused, changes = fusing.fuse(files.load(model))
+    fused, changes = fusing.fuse(_load(model, path, overwrite))
     for change in changes:
         (report or logging.getLogger("ort_ops").info)(change)
     return files.deliver(fused, path)

@@ -10,7 +10,9 @@ import onnx_ir as ir
 import pytest
 
 import ort_ops
+from ort_ops.cli import main
 from tests.support import run
+from tests.training.helpers import linear
 
 WEIGHT = np.arange(4096, dtype=np.float32).reshape(64, 64)
 FEEDS = {"x": np.ones((1, 64), np.float32)}
@@ -45,10 +47,72 @@ def test_external_weights_from_any_working_directory(path, tmp_path, monkeypatch
     assert_right(whole.SerializeToString(), backend)
 
 
-def test_writing_over_the_source_loses_nothing(path):
-    ort_ops.lower(path, path=path)
-    ort_ops.grad(path, wrt="x", path=path)
+def test_writing_over_the_source_on_request_loses_nothing(path):
+    ort_ops.lower(path, path=path, overwrite=True)
+    ort_ops.fuse(path, path=path, overwrite=True)
+    assert main(["lower", str(path), "-o", str(path), "--overwrite"]) == 0
+    assert main(["fuse", str(path), "-o", str(path), "--overwrite"]) == 0
+    assert main(["grad", str(path), "-o", str(path), "--overwrite", "--wrt", "w"]) == 0
+    ort_ops.grad(path, wrt="x", path=path, overwrite=True)
     assert_right(path)
+
+
+def contents(folder):
+    return {each: each.read_bytes() for each in folder.rglob("*") if each.is_file()}
+
+
+def linked(path, link, target):
+    link(made := path.with_name("other.onnx"), target)
+    return made
+
+
+OTHER_NAMES = {
+    "itself": lambda path: path,
+    "relative": lambda path: f"../in/./{path.name}",
+    "symbolic link": lambda path: linked(path, Path.symlink_to, path),
+    "hard link": lambda path: linked(path, Path.hardlink_to, path),
+    "linked folder": lambda path: linked(path, Path.symlink_to, path.parent) / path.name,
+    "its data file": lambda path: path.with_name("weights"),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_NAMES)
+@pytest.mark.parametrize("use", [ort_ops.grad, ort_ops.lower, ort_ops.fuse])
+def test_the_source_is_not_overwritten_unasked(path, name, use, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    destination, before = OTHER_NAMES[name](path), contents(path.parent)
+    with pytest.raises(ort_ops.Error, match="would overwrite"):
+        use(path, path=destination)
+    assert contents(path.parent) == before
+
+
+def test_a_data_file_of_small_tensors_is_not_overwritten(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(model := linear(), "model.onnx", save_as_external_data=True, location="out.onnx.data", size_threshold=0)
+    Path("model.onnx").unlink()
+    with pytest.raises(ort_ops.Error, match=r"would overwrite the input .*out\.onnx\.data"):
+        ort_ops.grad(model, path="out.onnx")
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_another_models_weights_are_never_overwritten(path, tmp_path, overwrite):
+    out = tmp_path / "out.onnx"
+    ort_ops.grad(path, wrt="x", path=out)
+    (tmp_path / "latest.onnx").symlink_to(out)
+    ort_ops.grad(path, wrt="x", path=out)  # an earlier result may go, with its own data file
+    kept, before = out.rename(tmp_path / "kept.onnx"), contents(tmp_path)
+    for destination in (out, tmp_path / "out.onnx.data"):
+        with pytest.raises(ort_ops.Error, match=r"holds the weights of .*kept\.onnx"):
+            ort_ops.lower(path, path=destination, overwrite=overwrite)
+    assert contents(tmp_path) == before
+    assert_right(kept)
+
+
+def test_links_into_a_store_of_blobs_are_refused_with_the_remedy(path, tmp_path):
+    (tmp_path / "blobs").mkdir()
+    (path.parent / "weights").symlink_to((path.parent / "weights").rename(tmp_path / "blobs/1f"))
+    with pytest.raises(ort_ops.Error, match=r"a link to .*1f.*Download the model into a folder.*local_dir"):
+        ort_ops.session(path)
 
 
 def test_a_download_cache_of_links(path, tmp_path):

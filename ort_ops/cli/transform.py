@@ -27,16 +27,17 @@ def _grad(arguments: argparse.Namespace) -> None:
         arguments.output_grad,
         arguments.suffix,
         path=arguments.destination,
+        overwrite=arguments.overwrite,
     )
 
 
 def _lower(arguments: argparse.Namespace) -> None:
     shared.check_destinations(arguments, [arguments.destination])
-    api.lower(arguments.model, path=arguments.destination)
+    api.lower(arguments.model, path=arguments.destination, overwrite=arguments.overwrite)
 
 
 def _fuse(arguments: argparse.Namespace) -> None:
     shared.check_destinations(arguments, [arguments.destination])
     changes: list[str] = []
-    api.fuse(arguments.model, path=arguments.destination, report=changes.append)
+    api.fuse(arguments.model, path=arguments.destination, report=changes.append, overwrite=arguments.overwrite)
     print("\n".join(changes) or "No pattern was found.")

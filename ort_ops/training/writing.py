@@ -1,5 +1,6 @@
-"""Writes files so that nothing is lost: never half a file, and never over an input."""
+"""Writes files so that nothing is lost: never half a file, and never over an input or another model's weights."""
 
+import errno
 import os
 import uuid
 from collections.abc import Iterable, Iterator
@@ -15,8 +16,7 @@ from ort_ops.graph import files
 def files_of(source: files.ModelSource, model: ir.Model) -> list[str]:
     """The files that a model was read from."""
     own = [source] if isinstance(source, str | os.PathLike) else []
-    data = {tensor.path for tensor in files.external_tensors(model)}
-    return [str(Path(path).absolute()) for path in (*own, *sorted(data))]
+    return [str(Path(path).absolute()) for path in (*own, *files.data_files(model))]
 
 
 def overwritten(path: files.Destination, inputs: Iterable[files.Destination]) -> str | None:
@@ -26,15 +26,31 @@ def overwritten(path: files.Destination, inputs: Iterable[files.Destination]) ->
 
 
 def check_destination(path: files.Destination, inputs: Iterable[files.Destination], remedy: str = "") -> None:
+    """Refuse a path that cannot be written, or that would replace one of `inputs` or a neighbouring model's weights."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"A path is needed, but this is a {type(path).__name__}.")
-    if (clash := overwritten(path, inputs)) is not None:
-        raise InputError(f"Writing '{path}' would overwrite the input '{clash}'. Choose another name{remedy}.")
-    folder = Path(path).absolute().parent
-    if Path(path).is_dir():
-        raise InputError(f"Cannot write '{path}': it is a folder. Name a file.")
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"Cannot write '{path}': the folder '{folder}' is missing or read-only.")
+    target = Path(path)
+    folder = target.absolute().parent
+    with reporting(target):
+        if target.is_dir():
+            raise InputError(f"Cannot write '{path}': it is a folder. Name a file.")
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            cause = os.strerror(errno.EACCES if folder.is_dir() else errno.ENOENT)
+            raise InputError(f"Cannot write '{path}': the folder '{folder}' is missing or read-only ({cause}).")
+        _spare_neighbours(target)
+        if (clash := overwritten(path, inputs)) is not None:
+            raise InputError(f"Writing '{path}' would overwrite the input '{clash}'. Choose another name{remedy}.")
+
+
+def _spare_neighbours(target: Path) -> None:
+    """A model that was renamed or copied still names the data file of the original."""
+    for data in (target, Path(f"{target}.data")):
+        for model in target.parent.glob("*.onnx") if data.suffix != ".onnx" and data.is_file() else ():
+            if model.is_file() and model.resolve() != target.resolve() and files.names_data_file(model, data):
+                raise InputError(
+                    f"Writing '{target}' would overwrite '{data}', which holds the weights of '{model}'. "
+                    "Choose another name."
+                )
 
 
 def sync(path: Path) -> None:
