@@ -42,6 +42,7 @@ def add_to(commands: Any) -> None:
     add("--target", action="append", metavar="COLUMN", help="repeat it for several (default: target)")
     add("--ignore", **SEVERAL, default=[], metavar="COLUMN", help="columns that are no inputs")
     add("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',', for a CSV that does not make it clear")
+    add("--comments", action=argparse.BooleanOptionalAction, help="whether a CSV's lines that start with # are no data")
     add("--labels", **SEVERAL, metavar="NAME", help="the classes in order (default: text labels, sorted)")
     add("--shuffle", action=argparse.BooleanOptionalAction, default=True)
     add("--drop-last", action="store_true", help="skip each epoch's short last batch")
@@ -134,7 +135,9 @@ def _data_file(arguments: argparse.Namespace, path: str) -> DataFile:
     target = arguments.target
     if arguments.sample_weight:
         target = {"target": target or "target", "sample_weight": arguments.sample_weight}
-    return DataFile(path, target=target, ignore=arguments.ignore, decimal=arguments.decimal)
+    return DataFile(
+        path, target=target, ignore=arguments.ignore, decimal=arguments.decimal, comments=arguments.comments
+    )
 
 
 def _validation(arguments: argparse.Namespace) -> DataFile | float | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ort_ops import limits
 from ort_ops.errors import InputError, nearest
 from ort_ops.graph import dims
 from ort_ops.graph.ragged import arrow, names
@@ -16,6 +17,9 @@ from ort_ops.training.step import Graph
 
 
 def as_array(name: str, given: Any) -> np.ndarray:
+    limits.check_nesting(given, repr(name))
+    if isinstance(given, np.ma.MaskedArray) and given.mask.any():  # np.asarray would uncover what the mask hides
+        raise InputError(f"{name}[{given.mask.argmax()}] is masked. Fill it in (filled), or drop its row.")
     try:
         if arrow.is_array(given) and arrow.is_list(given.type):
             return arrow.flatten(given, 0)[0]

@@ -1,8 +1,11 @@
 """Class names, and their numbers."""
 
 import json
+import math
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,13 +23,60 @@ def _text(label: object) -> str:
 
 def folded(text: object) -> str:
     """Text without the letter case, spacing and Unicode variants that people do not mean anything by."""
-    return " ".join(unicodedata.normalize("NFKC", _text(text)).split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", _text(text).rstrip("\0")).split()).casefold()
 
 
 def is_text(array: Any) -> bool:
     if array.dtype.kind == "O":
         return isinstance(array, np.ndarray) and array.size > 0 and isinstance(array.flat[0], str | bytes)
     return array.dtype.kind in "UST"
+
+
+def holds_text(array: Any) -> bool:
+    """Unlike `is_text`, also where numbers come first, as in a column of 1, 2 and "3+"."""
+    return is_text(array) or (array.dtype.kind == "O" and any(isinstance(each, str | bytes) for each in array.flat))
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _distinct(keys: Sequence[Any]) -> dict[Any, int]:
+    """The position of each key that occurs once. NaN is no key."""
+    counts = Counter(keys)
+    return {key: index for index, key in enumerate(keys) if counts[key] == 1 and key == key}
+
+
+class Classes:
+    """Finds a label among the names: as it is written, else in any letter case and spacing, else as a number."""
+
+    def __init__(self, names: Sequence[str], ignore_index: int | None) -> None:
+        self.names = names
+        self._exact, self._folded = _distinct([name.strip() for name in names]), _distinct(list(map(folded, names)))
+        values = list(map(_number, names))
+        self.are_numbers, self.by_value = not any(map(math.isnan, values)), _distinct(values)
+        if ignore_index is not None:
+            self.by_value.setdefault(ignore_index, ignore_index)
+
+    def of_text(self, label: object) -> int | None:
+        if (text := _text(label).strip()) in self._exact:
+            return self._exact[text]
+        return self._folded.get(folded(text), self.by_value.get(_number(text)))
+
+    def could_mean_names(self, column: Any) -> bool:
+        """Whether numbers that `encode` takes for class numbers are all names too, as 1 and 2 are of 1, 2 and 3+."""
+        if self.are_numbers or column.dtype.kind not in "iuf" or not column.shape:
+            return False
+        if all(value == number for value, number in self.by_value.items()):
+            return False
+        values = np.unique(column[np.arange(column.shape[0])]).tolist()
+        return all(value in self.by_value for value in values) and any(self.by_value[each] != each for each in values)
+
+
+_classes = lru_cache(8)(Classes)  # each batch needs them
 
 
 def checked(names: Iterable[object], target: Target | None) -> list[str]:
@@ -36,7 +86,7 @@ def checked(names: Iterable[object], target: Target | None) -> list[str]:
     if isinstance(names, str):
         raise InputError(f"`labels` is {names!r}, but must be a list of names.")
     found = list(map(_text, names))
-    if len(set(map(folded, found))) < len(found):
+    if len({name.strip() for name in found}) < len(found):
         raise InputError(f"The labels {some(found, 10)} hold one name twice.")
     if len(found) < 2 or len(found) > (target.classes or len(found)):
         remedy = "List all classes in `labels` (--labels)." if len(found) < 2 else "Is one misspelt?"
@@ -52,7 +102,10 @@ def learn(array: np.ndarray, target: Target) -> list[str]:
     spellings: dict[str, Any] = {}
     for label in dict.fromkeys(array.flat):
         if not isinstance(label, str | bytes) or not folded(label):
-            raise InputError(f"{target.name!r} holds text labels, but also {label!r}. Remove or label those rows.")
+            raise InputError(
+                f"{target.name!r} holds text labels, but also {label!r}. Remove or label those rows, or list all "
+                "classes in `labels` (--labels)."
+            )
         spellings.setdefault(folded(label), label.strip())
     return checked([spellings[key] for key in sorted(spellings)], target)
 
@@ -60,28 +113,22 @@ def learn(array: np.ndarray, target: Target) -> list[str]:
 def encode(array: np.ndarray, names: Sequence[str] | None, target: Target) -> np.ndarray:
     """Class numbers for labels. Numbers are class numbers already, unless the names are numbers too."""
     if names is None:
-        if is_text(array) and target.kind != "values":
+        if holds_text(array) and target.kind != "values":
             raise InputError(
                 f"{target.name!r} holds text. Pass labels=[...] to the Trainer, so that each has a number."
             )
         return array
-    numbers: dict[Any, int]
-    if is_text(array):
-        numbers, keys = {folded(name): index for index, name in enumerate(names)}, list(map(folded, array.flat))
+    classes = _classes(tuple(names), target.ignore_index)
+    if holds_text(array) or (array.dtype == bool and classes.of_text(True) is not None):
+        numbers = list(map(classes.of_text, array.flat))
+    elif classes.are_numbers:
+        numbers = list(map(classes.by_value.get, array.reshape(-1).tolist()))
     else:
-        try:
-            numbers, keys = {float(name): index for index, name in enumerate(names)}, array.reshape(-1).tolist()
-        except ValueError:
-            return array
-        if target.ignore_index is not None:
-            numbers.setdefault(target.ignore_index, target.ignore_index)
-    for index, key in enumerate(keys):
-        if key not in numbers:
-            label = str(array.flat[index])
-            raise InputError(
-                f"{target.name}[{index}] is {label!r}, which is not a known label. {nearest(label, names)}"
-            )
-    return np.array([numbers[key] for key in keys], np.int64).reshape(array.shape)
+        return array
+    if None in numbers:
+        label = _text(array.flat[index := numbers.index(None)])
+        raise InputError(f"{target.name}[{index}] is {label!r}, which is not a known label. {nearest(label, names)}")
+    return np.array(numbers, np.int64).reshape(array.shape)
 
 
 def stored(metadata: Mapping[str, str], target: Target) -> list[str] | None:

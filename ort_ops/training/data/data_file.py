@@ -13,6 +13,7 @@ from ort_ops.training.data import npz, table
 from ort_ops.training.data.delimited import DelimitedTable
 from ort_ops.training.data.parquet import ParquetTable
 from ort_ops.training.data.spool import DiskArray
+from ort_ops.training.labels import Classes
 
 _REFUSED = {
     b"\x93NUMPY": "holds one array without a name. Save the inputs and the target together with numpy.savez.",
@@ -30,6 +31,7 @@ class DataFile:
 
     `target` names the column or columns of the target; for several targets it is a dict by input name.
     `ignore` names columns to leave out. `decimal` is "." or ",", for a CSV that does not make it clear.
+    `comments` says whether a CSV's lines that start with # are comments, where they might be data.
     """
 
     path: str | os.PathLike[str]
@@ -37,10 +39,13 @@ class DataFile:
     target: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = None
     ignore: str | Sequence[str] = ()
     decimal: str | None = None
+    comments: bool | None = None
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise InputError(f"decimal is {self.decimal!r}, but must be '.' or ','.")
+        if not isinstance(self.comments, bool | None):
+            raise InputError(f"comments is {self.comments!r}, but must be True or False.")
 
 
 def _names(given: str | Sequence[str]) -> list[str]:
@@ -61,7 +66,7 @@ def _chosen_columns(file: DataFile, inputs: Inputs) -> dict[str, list[str]]:
 
 
 def read(
-    file: DataFile, inputs: Inputs, known_columns: list[str] | None
+    file: DataFile, inputs: Inputs, known_columns: list[str] | None, classes: Classes | None
 ) -> tuple[dict[str, np.ndarray | DiskArray], list[str] | None]:
     """An array for each input, and for a table the columns that were joined into one input."""
     path, chosen, ignored = Path(file.path), _chosen_columns(file, inputs), _names(file.ignore)
@@ -78,7 +83,8 @@ def read(
         if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
             return table.read(ParquetTable(path), inputs, chosen, ignored, known_columns)
         landmarks = [*(name for names in chosen.values() for name in names), *inputs.entries]
-        return table.read(DelimitedTable(path, landmarks, file.decimal), inputs, chosen, ignored, known_columns)
+        delimited = DelimitedTable(path, landmarks, file.decimal, file.comments, classes)
+        return table.read(delimited, inputs, chosen, ignored, known_columns)
     except OSError as error:
         raise InputError(f"Cannot read the data '{path}': {error.strerror or error}. Check the path.") from None
     except InputError as error:  # each reader's message goes on from the file's name

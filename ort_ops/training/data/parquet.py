@@ -1,6 +1,7 @@
 """Reads Parquet files through pyarrow, a batch of rows at a time."""
 
 import math
+import mmap
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,6 +26,8 @@ def _reporting() -> Iterator[None]:
     try:
         yield
     except (pyarrow.ArrowException, OSError) as error:
+        if "too deeply nested" in str(error):
+            raise InputError("nests lists or structs more deeply than pyarrow reads. Flatten them.") from None
         raise InputError(f"is truncated, or not a Parquet file ({str(error).strip().rstrip('.')}).") from None
 
 
@@ -33,8 +36,11 @@ class ParquetTable:
         import pyarrow.parquet
 
         with _reporting():
-            self._file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+            self._file = pyarrow.parquet.ParquetFile(
+                path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+            )
             self.names = [name for name in self._file.schema_arrow.names if not _PANDAS_INDEX.fullmatch(name)]
+            _check_is_one_file(path, self._file.metadata)
 
     def chunks(
         self, columns: Sequence[str], may_be_text: str | None, depths: Mapping[str, int]
@@ -57,6 +63,20 @@ class ParquetTable:
                         raise InputError(_uneven(name, start))
                 start += len(batch)
                 yield chunk
+
+
+def _check_is_one_file(path: Path, metadata: Any) -> None:
+    """Of files that were joined byte by byte, pyarrow would read the first one's rows alone."""
+    end = 0
+    if metadata.num_row_groups:
+        group = metadata.row_group(metadata.num_row_groups - 1)
+        for column in map(group.column, range(group.num_columns)):
+            end = max(end, (column.dictionary_page_offset or column.data_page_offset) + column.total_compressed_size)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        if contents.find(b"PAR1PAR1", min(end, len(contents))) >= 0:
+            raise InputError(
+                "is several Parquet files, one after the other. Join their tables with pyarrow.concat_tables."
+            )
 
 
 def _uneven(name: str, row: int) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
@@ -160,8 +161,8 @@ class Opener:
         if isinstance(data, str | os.PathLike):
             data = DataFile(data)
         if isinstance(data, DataFile):
-            arrays, columns = read(data, self._inputs, self._run.columns)
-            rows = self._rows(arrays)
+            arrays, columns = read(data, self._inputs, self._run.columns, self._classes())
+            rows = self._rows(arrays, is_file=True)
             self._run.columns = self._run.columns or columns
             return rows
         if self._inputs.is_table(data):
@@ -177,7 +178,11 @@ class Opener:
             return Stream(data)
         raise InputError(f"The data is a {type(data).__name__}, but must be arrays, a file or an iterable of batches.")
 
-    def _rows(self, given: Any) -> Rows:
+    def _classes(self) -> labels.Classes | None:
+        target, names = self._inputs.labelled, self._run.labels
+        return None if target is None or names is None else labels.Classes(names, target.ignore_index)
+
+    def _rows(self, given: Any, is_file: bool = False) -> Rows:
         named = self._inputs.by_name(given).items()
         arrays = {name: each if isinstance(each, DiskArray) else as_array(name, each) for name, each in named}
         ports = self._inputs.entries.items()
@@ -185,8 +190,17 @@ class Opener:
         if len(set(lengths.values())) != 1:
             found = ", ".join(f"{name!r} has {length}" for name, length in lengths.items()) or "all are scalars"
             raise InputError(f"The arrays need the same number of rows, but {found}. Or pass a list of batches.")
-        target = self._inputs.labelled
-        if target is not None and labels.is_text(column := arrays[target.name]) and column.shape[0]:
+        target, classes = self._inputs.labelled, self._classes()
+        if target is not None and classes is not None and classes.could_mean_names(column := arrays[target.name]):
+            if is_file:  # as in a CSV, whatever type the writer chose for the column
+                arrays[target.name] = column[np.arange(column.shape[0])].astype(str)
+            else:
+                warnings.warn(
+                    f"{target.name!r} holds numbers that are also labels, and is read as class numbers, from 0. "
+                    "If it holds labels, convert it to text.",
+                    stacklevel=2,
+                )
+        if target is not None and labels.holds_text(column := arrays[target.name]) and column.shape[0]:
             assert isinstance(column, np.ndarray)
             self._run.labels = self._run.labels or labels.learn(column, target)
             labels.encode(column, self._run.labels, target)  # to find an unknown label now

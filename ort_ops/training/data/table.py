@@ -1,7 +1,8 @@
 """Deals the columns of a table out to a step's inputs."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +15,8 @@ from ort_ops.training.data.spool import DiskArray, Spool
 from ort_ops.training.labels import folded
 from ort_ops.training.plan import some
 from ort_ops.training.ports import Port
+
+_FIRST_ROUNDED = 2**53  # from here on, float64 skips integers
 
 
 class Table(Protocol):
@@ -28,7 +31,7 @@ class Table(Protocol):
         """
 
 
-def _find(name: str, available: Sequence[str]) -> str | None:
+def _find(name: str, available: Collection[str]) -> str | None:
     if name in available:
         return name
     alike = [each for each in available if folded(each) == folded(name)]
@@ -120,7 +123,13 @@ class _Collector:
             self._levels.append(parts[0].offsets)
             parts = [part.values for part in parts]
         if len(parts[0]):
-            self._spool.append(_joined(parts, self._port, self._columns))
+            rows = _joined(parts, self._port, self._columns)
+            if self._port.dtype.kind in "iu" and rows.dtype == np.float64 and (abs(rows) >= _FIRST_ROUNDED).any():
+                raise InputError(
+                    f"has a number near {abs(rows).max():.3g} for {self._port.name!r}, whose last digits would be "
+                    "lost. Save it as .npz, or as Parquet with integers in all of that input's columns."
+                )
+            self._spool.append(rows)
             self._has_rows = True
 
     def finish(self) -> dict[str, np.ndarray | DiskArray]:
@@ -136,12 +145,13 @@ def read(
     known_columns: list[str] | None,
 ) -> tuple[dict[str, np.ndarray | DiskArray], list[str] | None]:
     """An array for each input. `known_columns` gives the order in which an earlier table fed the model."""
-    if twice := [name for index, name in enumerate(table.names) if name in table.names[:index]]:
+    if twice := [name for name, count in Counter(table.names).items() if count > 1]:
         raise InputError(f"has two columns named {twice[0]!r}. Rename one.")
     dealt, catch_all = _deal(table.names, inputs, chosen, ignored)
     if catch_all is not None and known_columns is not None:
-        matched = [_find(name, dealt[catch_all]) for name in known_columns]
-        if set(matched) != set(dealt[catch_all]):
+        available = set(dealt[catch_all])
+        matched = [_find(name, available) for name in known_columns]
+        if set(matched) != available:
             raise InputError(
                 f"has the columns {some(dealt[catch_all], 12)}, but training began with {some(known_columns, 12)}."
             )
