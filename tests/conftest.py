@@ -37,3 +37,8 @@ def device_backend(request):
 @pytest.fixture
 def cuda():
     return _working("cuda")
+
+
+@pytest.fixture(scope="session")
+def python():
+    return _working("python")

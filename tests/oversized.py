@@ -15,6 +15,8 @@ import pyarrow.parquet as pq
 from onnx import TensorProto, helper
 
 import ort_ops
+from ort_ops.cli import numeric
+from ort_ops.testing.made_up import made_up_feeds
 from tests.support import parse
 from tests.training.helpers import linear, trainer
 
@@ -225,6 +227,20 @@ add_data("parquet", deep_parquet, "nests lists")
 ENDLESS: list = []
 ENDLESS += [ENDLESS, ENDLESS]
 CASES["lists"] = (lambda _: trainer(linear(), loss="mse").step((ENDLESS, [1])), "more than 32 deep")
+CASES["ragged lists"] = (lambda _: ort_ops.Ragged.from_lists([[], ENDLESS]), "more than 32 deep")
+
+
+def made_up(_):
+    (g := ort_ops.Builder()).input("x", "float32", [HUGE, 4])
+    made_up_feeds(g)
+
+
+def feeds(folder):
+    npz(folder / "feeds", (HUGE, 3))
+    numeric.run(linear(), folder / "feeds", None, [])
+
+
+CASES |= {"made-up input": (made_up, "too large to make up"), "feeds": (feeds, "Cannot read")}
 
 
 def outcome(attempt, folder):

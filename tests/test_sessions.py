@@ -64,14 +64,14 @@ def test_a_library_that_was_not_built_says_why(tmp_path, monkeypatch):
         ort_ops.library_path("cuda")
 
 
-def test_a_session_of_your_own(device_backend):
+def test_a_session_of_your_own(device_backend, python):
     options = ort.SessionOptions()
     for _ in range(2):
         ort_ops.register(options, device_backend)
     session = ort.InferenceSession(huber().SerializeToString(), options, backends.default_providers(device_backend))
     assert session.run(None, GOOD)[0].tolist() == [1, 10]
     with pytest.raises(ort_ops.Error, match="Make new SessionOptions"):
-        libraries.register_file(options, "another library")
+        ort_ops.session(huber(), "python", sess_options=options)
 
 
 def test_the_kernel_runs_rather_than_the_function(device_backend):
@@ -184,7 +184,7 @@ def in_a_new_process(code):
     return subprocess.check_output([sys.executable, "-c", imports + code], cwd=Path(__file__).parents[1], text=True)
 
 
-def test_ctrl_c_inside_a_python_operator_does_not_abort():
+def test_ctrl_c_inside_a_python_operator_does_not_abort(python):
     code = """
 import sys
 def interrupt(y):
@@ -198,8 +198,7 @@ except KeyboardInterrupt:
     assert in_a_new_process(code) == "interrupted\n"
 
 
-def test_python_operators_beside_a_users_own():
-    pytest.importorskip("onnxruntime_extensions")
+def test_python_operators_beside_a_users_own(python):
     code = """
 import onnx, onnxruntime as ort, onnxruntime_extensions as extensions
 extensions.onnx_op(op_type="Twice")(lambda x: x * 2)

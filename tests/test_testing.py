@@ -67,6 +67,7 @@ def graphs(draw):
 
 @pytest.mark.filterwarnings("error:.*could not be checked", "ignore:.*does not depend on")
 @settings(max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@pytest.mark.usefixtures("python")
 @given(graphs())
 def test_random_graphs(graph):
     forward, arrays = graph
@@ -107,7 +108,7 @@ def test_kinks_give_a_warning_rather_than_a_verdict():
         check_gradients(parse("g(float[n] x) => (float[n] y) { y = Relu(x) }"), {"x": [0, 0]})
 
 
-def test_the_first_node_where_back_ends_part_is_named(monkeypatch):
+def test_the_first_node_where_back_ends_part_is_named(monkeypatch, python):
     key = ("ai.ort_ops", "ModifiedHuberLoss")
     right = OPERATORS[key]
     assert len(check_backends(model(), feeds())) >= 2
@@ -140,7 +141,7 @@ def test_mistakes_are_named(mistake, message):
         mistake()
 
 
-def test_the_check_command_runs_both_on_made_up_inputs(tmp_path, capsys, monkeypatch):
+def test_the_check_command_runs_both_on_made_up_inputs(tmp_path, capsys, monkeypatch, python):
     path = str(tmp_path / "model.onnx")
     onnx.save(model(), path)
     assert main(["check", path]) == 0

@@ -54,12 +54,13 @@ def _weights(title: str, entries: Sequence[Initializer]) -> None:
 def _try_gradients(plan: Plan, options: Options) -> tuple[list[Initializer], list[str]]:
     """The weights that a gradient would reach, and what stands in its way."""
     output = Objective(plan.program, options.output).output(None)
-    if output.dtype not in dtypes.FLOATS:
-        return [], [
-            f"The output {output.name!r} is {_type(output)}, which has no gradient. Choose another --output-name."
-        ]
-    step.enter_training_mode(plan, options)
     try:
+        step.require_weights(plan)
+        if output.dtype not in dtypes.FLOATS:
+            raise ModelError(
+                f"The output {output.name!r} is {_type(output)}, which has no gradient. Choose another --output-name."
+            )
+        step.enter_training_mode(plan, options)
         reached = step.differentiate(plan, output)
         step.explain_idle_weights(plan, reached, live_nodes(output.builder.nodes, [output])[1])
     except Blocked as error:

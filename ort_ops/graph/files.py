@@ -49,7 +49,14 @@ def load(source: ModelSource) -> ir.Model:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise ModelError(f"{label} is not a valid ONNX model: {cause}") from None
+        if not isinstance(cause, NotImplementedError):
+            raise ModelError(f"{label} is not a valid ONNX model: {cause}") from None
+        if any(node.op_type == "ZipMap" for node in proto.graph.node):
+            raise ModelError(
+                f"{label} gives its probabilities as maps, through ZipMap, and ort-ops reads no maps. "
+                'Export it with options={"zipmap": False}.'
+            ) from None
+        raise ModelError(f"{label} has a map or a sparse tensor, which ort-ops does not read. Use tensors.") from None
     _locate_external_data(model, label, folder, real_folder)
     return model
 

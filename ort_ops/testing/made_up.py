@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ort_ops.errors import ModelError
+from ort_ops import limits
+from ort_ops.errors import InputError, ModelError
 from ort_ops.graph import dtypes
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.dims import Dim
@@ -20,7 +21,13 @@ def _role(node: Node, value: Value) -> str | None:
     return next((port.name for port, given in zip(ports, node.inputs, strict=False) if given is value), None)
 
 
+def _check_size(sizes: list[int]) -> None:
+    if limits.extent(sizes) > limits.MOST_MADE_UP or len(sizes) > limits.MOST_AXES:
+        raise InputError(f"An input of shape {sizes} is too large to make up; the limit is {limits.MOST_MADE_UP:,}.")
+
+
 def _even_offsets(count: int, rows: int) -> np.ndarray:
+    _check_size([count + 1])
     return np.linspace(0, rows, count + 1).astype(np.int64)
 
 
@@ -67,6 +74,7 @@ def made_up_feeds(g: Builder, seed: int = 0) -> dict[str, np.ndarray]:
             *(_IMAGE_SIDE if len(value.shape) >= 4 and axis > 1 else _LENGTH for axis in range(1, len(value.shape))),
         ]
         lengths = [size(dim, guess) for dim, guess in zip(value.shape, guesses, strict=False)]
+        _check_size(lengths)
         drawn = np.asarray(random.normal(size=lengths))
         if dtypes.is_exact(value.dtype) or ("ModifiedHuberLoss", "Y") in uses:
             drawn = np.asarray(drawn > 0)

@@ -139,6 +139,8 @@ def _fitted(array: np.ndarray, port: Port) -> np.ndarray:
         hint = f" It takes only batches of {port.fixed_rows}; export it with a dynamic first axis for other sizes."
     elif port.target is not None and port.target.kind == "classes" and array.ndim > len(port.shape):
         hint = " Give class numbers, not one-hot rows."
+    elif port.target is not None and port.target.kind == "classes" and port.target.axis == -1 and array.ndim > 1:
+        hint = " If the classes are on the output's axis 1, say so with CrossEntropy(axis=1) (--axis 1)."
     raise InputError(f"{port.name!r} has shape {given}, but the model needs {dims.show(port.shape)}.{hint}")
 
 

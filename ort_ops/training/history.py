@@ -20,6 +20,7 @@ class History:
 
     def __init__(self) -> None:
         self._rows: list[dict[str, float]] = []
+        self._inputs: list[str] = []  # the run's files, which are never written over
         self.steps = array("q")
         self.step_losses = array("f")
 
@@ -45,6 +46,7 @@ class History:
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the epochs' rows under a header."""
+        writing.check_destination(path, self._inputs)
         text = io.StringIO()
         writer = csv.DictWriter(text, self._columns, lineterminator="\n")
         writer.writeheader()
@@ -63,6 +65,8 @@ class History:
             panel.set_xlabel("step")
             panel.grid(alpha=0.3)
             panel.legend()
+        if isinstance(path, str | os.PathLike):
+            writing.check_destination(path, self._inputs)
         if path is not None:
             try:
                 figure.savefig(path, dpi=150)

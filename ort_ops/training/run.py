@@ -1,5 +1,6 @@
 """Everything about a training run that is not on the device."""
 
+import os
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -36,7 +37,7 @@ class Run:
     evaluation: Callable[[], Graph]  # built when first needed
     adapters: list[Adapter]
     seed: int
-    sources: list[str]  # files that an export must not replace unasked
+    sources: list[str]  # the files of the model and the data, which an export must not replace unasked
     labels: list[str] | None = None
     columns: list[str] | None = None  # of a table, in the order in which they feed the model
     identity: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
@@ -45,3 +46,10 @@ class Run:
     best: dict[str, np.ndarray] = field(default_factory=dict)  # the weights that early stopping would go back to
     command: dict[str, Any] | None = None  # what `ort-ops train` was given, for --resume to compare
     rescue_folder: Path | None = None  # where Ctrl-C saves if `fit` has no checkpoint folder
+
+    def __post_init__(self) -> None:
+        self.history._inputs = self.sources
+
+    def note_source(self, path: str | os.PathLike[str]) -> None:
+        if (absolute := str(Path(path).absolute())) not in self.sources:
+            self.sources.append(absolute)

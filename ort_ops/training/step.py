@@ -194,11 +194,14 @@ def _passes_float16(plan: Plan, loss: Value) -> bool:
     return any(value.dtype == dtypes.DataType.FLOAT16 and value in active for value in read)
 
 
-def explain_idle_weights(plan: Plan, reached: Collection[str], forward: Collection[Value | None]) -> None:
+def require_weights(plan: Plan) -> None:
     if not plan.trained:
         has_weights = any(entry.why_constant is None for entry in plan.initializers)
         advice = "Check `trainable` and `frozen`." if has_weights else remedy(plan.model)
         raise ModelError(f"Nothing is left to train. {advice} `ort-ops check MODEL` lists the weights.")
+
+
+def explain_idle_weights(plan: Plan, reached: Collection[str], forward: Collection[Value | None]) -> None:
     idle = [entry for entry in plan.trained if entry.name not in reached]
     if not reached:
         raise ModelError(f"The loss does not depend on {some(e.name for e in idle)}. Check `output` and `trainable`.")
@@ -216,6 +219,7 @@ def build_step(plan: Plan, options: Options, portable: bool = False) -> tuple[Gr
     """
     program, g, chain = plan.program, plan.program.builder, options.optimizer
     statistics = enter_training_mode(plan, options)
+    require_weights(plan)
     objective, terms, loss = add_loss(program, options)
     # Accumulation weighs each batch by its count, so terms with unlike counts need gradients of their own.
     groups = group_by_count(terms) if chain.batches_per_update > 1 else [Term(loss, g.constant(1, dtypes.DOUBLE))]

@@ -1,7 +1,9 @@
 import csv
+import itertools
 import json
 
 import numpy as np
+import onnx
 import pytest
 
 import ort_ops
@@ -166,7 +168,6 @@ def test_the_history_is_saved_as_csv_and_plotted(tmp_path):
     history.to_csv(tmp_path / "history.csv")
     with open(tmp_path / "history.csv") as file:
         assert [{k: float(v) for k, v in row.items()} for row in csv.DictReader(file)] == list(history)
-    pytest.importorskip("matplotlib")
     figure = history.plot(tmp_path / "history.png")
     drawn = {line.get_label(): list(line.get_ydata()) for panel in figure.axes for line in panel.lines}
     assert all(drawn[name] == history[name] for name in ("loss", "val_loss", "val_accuracy"))
@@ -195,3 +196,15 @@ def fit_10000_steps(mark, backend):
 
 def test_memory_stays_flat_over_10000_steps(device_backend):
     assert growth(fit_10000_steps, device_backend).item() < 2**20
+
+
+def test_the_history_is_never_written_over_the_model_or_the_data(tmp_path):
+    onnx.save(linear(), tmp_path / "model.onnx")
+    np.savez(tmp_path / "data.npz", **regression())
+    one, before = trainer(tmp_path / "model.onnx", loss="mse"), {path: path.read_bytes() for path in tmp_path.iterdir()}
+    one.fit(tmp_path / "data.npz", checkpoint=tmp_path / "run")
+    for each in (one, ort_ops.Trainer.load(tmp_path / "run")):
+        for write, path in itertools.product((each.history.to_csv, each.history.plot, each.export), before):
+            with pytest.raises(ort_ops.Error, match="would overwrite the input"):
+                write(path)
+    assert before == {path: path.read_bytes() for path in before}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ort_ops import limits
 from ort_ops.errors import InputError
 from ort_ops.graph.ragged import levels
 
@@ -35,6 +36,9 @@ def flatten(nested: Any, depth: int | None) -> tuple[np.ndarray, list[np.ndarray
         raise InputError(f"The sequences must be in a list, but this is a {type(nested).__name__}.")
     entries, found = list(nested), list[np.ndarray]()
     while True:
+        limits.check_nesting(
+            next((entry for entry in entries if isinstance(entry, list | tuple) and entry), ()), "The data"
+        )
         for index, entry in enumerate(entries):
             if not _is_sequence(entry):
                 remedy = "Use [] for an empty one." if entry is None else "Nest all sequences equally deep."

@@ -162,6 +162,7 @@ class Opener:
             data = DataFile(data)
         if isinstance(data, DataFile):
             arrays, columns = read(data, self._inputs, self._run.columns, self._classes())
+            self._run.note_source(data.path)
             rows = self._rows(arrays, is_file=True)
             self._run.columns = self._run.columns or columns
             return rows
