@@ -43,11 +43,12 @@ struct StatisticsOutputs {
   A *mean, *variance, *next_mean, *next_variance;
 
   ORT_OPS_HOST_DEVICE void set(int64_t channel, const Moments<A>& found) const {
-    mean[channel] = found.mean;
-    variance[channel] = found.count > 0 ? found.squares / found.count : 0;
-    if (next_mean) next_mean[channel] = moved(running_mean[channel], found.mean, found.count > 0);
+    const bool is_alone = found.count == 1, moves = found.count > 1;  // one value has no statistics
+    mean[channel] = is_alone ? running_mean[channel] : found.mean;
+    variance[channel] = is_alone ? running_variance[channel] : moves ? found.squares / found.count : 0;
+    if (next_mean) next_mean[channel] = moved(running_mean[channel], found.mean, moves);
     if (next_variance) {
-      next_variance[channel] = moved(running_variance[channel], found.squares / (found.count - 1), found.count > 1);
+      next_variance[channel] = moved(running_variance[channel], found.squares / (found.count - 1), moves);
     }
   }
 
@@ -92,8 +93,10 @@ struct ThroughStatistics {
   const A *d_scale, *d_bias;
   A count;
 
-  ORT_OPS_HOST_DEVICE A slope(int64_t c) const { return -norm.gain(c) * norm.inverse(c) * d_scale[c] / count; }
-  ORT_OPS_HOST_DEVICE A offset(int64_t c) const { return -norm.gain(c) * d_bias[c] / count; }
+  // One value is normalised by the running statistics, which do not depend on it.
+  ORT_OPS_HOST_DEVICE A share(A total) const { return count > 1 ? total / count : 0; }
+  ORT_OPS_HOST_DEVICE A slope(int64_t c) const { return share(-norm.gain(c) * norm.inverse(c) * d_scale[c]); }
+  ORT_OPS_HOST_DEVICE A offset(int64_t c) const { return share(-norm.gain(c) * d_bias[c]); }
 };
 
 template <class A>

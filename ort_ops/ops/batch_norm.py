@@ -55,8 +55,9 @@ def _reference_statistics(x: np.ndarray, old_mean: np.ndarray, old_variance: np.
     rows, rate = x.reshape(int(np.prod(x.shape[:-1])), x.shape[-1]), _rate(momentum)
     if not len(rows):
         return [np.zeros_like(old_mean), np.zeros_like(old_mean), old_mean, old_variance]
-    unbiased = rows.var(0, ddof=1) if len(rows) > 1 else old_variance
-    moved = [old + (new - old) * rate for old, new in ((old_mean, rows.mean(0)), (old_variance, unbiased))]
+    if len(rows) == 1:  # one value has no statistics, so the running ones stand in
+        return [old_mean, old_variance] * 2
+    moved = [old + (new - old) * rate for old, new in ((old_mean, rows.mean(0)), (old_variance, rows.var(0, ddof=1)))]
     return [rows.mean(0), rows.var(0), *moved]
 
 
@@ -66,11 +67,12 @@ def _decompose_statistics(x: Value, old_mean: Value, old_variance: Value, moment
     centred = x - mean
     squares = _total(centred * centred)
 
-    def moved(old: Value, found: Value, defined: Value) -> Value:
-        return g.Where(defined, old + (found - old) * _rate(momentum), old)
+    def moved(old: Value, found: Value) -> Value:
+        return g.Where(count > 1, old + (found - old) * _rate(momentum), old)
 
-    unbiased = squares / g.Max(count - 1, 1)
-    return [mean, squares / g.Max(count, 1), moved(old_mean, mean, count > 0), moved(old_variance, unbiased, count > 1)]
+    pairs = (old_mean, mean), (old_variance, squares / g.Max(count, 1))
+    used = [g.Where(count.equal(1), old, found) for old, found in pairs]
+    return [*used, moved(old_mean, mean), moved(old_variance, squares / g.Max(count - 1, 1))]
 
 
 BATCH_STATISTICS = register(
@@ -121,7 +123,9 @@ def through_statistics(x: Any, vectors: Sequence[Any], epsilon: float) -> Any:
     """The gradient that reaches `x` through the batch's mean and variance."""
     scale, mean, variance, d_scale, d_bias = vectors
     count = row_count(x) if isinstance(x, Value) else np.prod(x.shape[:-1])
-    slope, offset = (_scaled(each / count, scale, variance, epsilon) for each in (-d_scale, -d_bias))
+    where = x.builder.Where if isinstance(x, Value) else np.where
+    shares = (where(count > 1, -each / count, 0) for each in (d_scale, d_bias))
+    slope, offset = (_scaled(each, scale, variance, epsilon) for each in shares)
     return _centred(x, mean) * _scaled(slope, None, variance, epsilon) + offset
 
 

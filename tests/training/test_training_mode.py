@@ -136,10 +136,15 @@ def test_batch_norm_stays_frozen_on_request(options, moves):
     assert initializers(one.export())["norm.mean"].any() == moves
 
 
-def test_a_batch_of_one_row_leaves_the_running_variance_alone():
-    one = trainer(batch_norm(), loss="mse")
-    one.step({"x": [[10.0]], "target": [[0.0]]})
-    assert [one.weights()[name][0] for name in ("mean", "var")] == pytest.approx([1, 1])
+def test_a_batch_of_one_row_is_normalised_by_the_running_statistics(backend):
+    options = {"loss": "cross_entropy", "optimizer": "sgd", "lr": 1, "dropout": False}
+    live, frozen = (trainer(network(), backend, batch_norm=mode, **options) for mode in ("train", "frozen"))
+    batch = classification(rows=1)
+    assert float(live.step(batch)) == pytest.approx(float(frozen.step(batch)))
+    expected = initializers(frozen.export())
+    assert not np.allclose(expected["first.weight"], initializers(network())["first.weight"])
+    for name, found in initializers(live.export()).items():
+        np.testing.assert_allclose(found, expected[name], atol=1e-6, err_msg=name)
 
 
 def test_statistics_that_the_exporter_merged_with_weights_move_apart():
