@@ -60,7 +60,8 @@ class Windows:
         patches = self.patches(image)
         taps, rows = size_of(patches, 0), size_of(patches, 1) * size_of(patches, 2)
         seen = patches.reshape(taps, rows, groups, size_of(kernel, 1)).transpose(0, 2, 1, 3)
-        weights = flatten_image(per_window).transpose(1, 2, 0).reshape(groups, size_of(kernel, 0) / groups, rows)
+        # Of equal rank: ONNX Runtime's optimiser crashes on fusing this transpose into a product of two ranks.
+        weights = flatten_image(per_window).transpose(1, 2, 0).reshape(1, groups, size_of(kernel, 0) / groups, rows)
         return reshape_like((weights @ seen).transpose(1, 2, 3, 0), kernel)
 
     def spread(self, per_window: Value, kernel: Value, groups: int = 1) -> Value:

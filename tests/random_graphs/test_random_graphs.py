@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+
+from tests.support import ROTATION
+
+pytest.importorskip("torch")
+
+from ort_ops.graph.registry import RULES
+from tests.random_graphs.cases import draw
+from tests.random_graphs.comparison import judge
+
+# Each commit takes other seeds from the range that has been run whole, so that a failure is the commit's own.
+CHECKED, GROUPS, IN_A_GROUP = 100_000, 30, 10
+FIRST = ROTATION % (CHECKED // (GROUPS * IN_A_GROUP)) * GROUPS * IN_A_GROUP
+
+
+@pytest.mark.parametrize("group", range(GROUPS))
+def test_steps_agree_with_float64(group, device_backend):
+    for seed in range(FIRST + group * IN_A_GROUP, FIRST + (group + 1) * IN_A_GROUP):
+        faults = judge(seed, device_backend).faults
+        assert not faults, "\n".join([f"python -m tests.random_graphs {seed}", *faults, str(draw(seed))])
+
+
+def test_a_gradient_that_is_one_percent_off_is_noticed(monkeypatch):
+    def is_suited(case):
+        is_exact = case.draft.dtype != np.float16 and case.precision == "float32"
+        return is_exact and case.draft.nodes[-1].op_type == "Transpose"
+
+    right = RULES["", "Transpose"]
+    monkeypatch.setitem(RULES, ("", "Transpose"), lambda node, dy: right(node, dy * 1.01))
+    seeds = [seed for seed in range(300) if is_suited(draw(seed))]
+    assert len(seeds) >= 5
+    assert np.mean([bool(judge(seed, "standard").faults) for seed in seeds]) > 0.7
