@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
 import ort_ops
 from ort_ops.testing import check_gradients
@@ -12,6 +13,15 @@ from ort_ops.testing.running import quiet_options
 from tests.support import open_session
 
 ENTRIES = 48  # of a larger input, this many are checked
+# What ONNX Runtime raises for a status of its own; they share no base.
+RUNTIME_ERRORS = (
+    runtime.EPFail,
+    runtime.Fail,
+    runtime.InvalidArgument,
+    runtime.InvalidGraph,
+    runtime.NotImplemented,
+    runtime.RuntimeException,
+)
 
 
 def plain_session(model):

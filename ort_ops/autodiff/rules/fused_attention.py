@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.autodiff.rules.fusions import DOMAIN, plus
-from ort_ops.errors import GradientError
-from ort_ops.graph import dtypes, idioms
+from ort_ops.autodiff.contrib import contrib_expansion, probe, refusal, refused_where
+from ort_ops.autodiff.rules.fusions import plus
+from ort_ops.graph import contents, dtypes, idioms
 from ort_ops.graph.idioms import shape_of, size_of, widen
-from ort_ops.graph.registry import expansion
 from ort_ops.graph.value import Node, Value
 
 
@@ -21,7 +20,7 @@ def _visible_keys(mask: Value, batch: Value, key_count: Value) -> Value:
     """A mask in any of its forms, as booleans that broadcast to [batch, heads, queries, keys]."""
     g, rank = mask.builder, idioms.static_rank(mask)
     if rank == 4:
-        raise GradientError("no gradient rule for a mask of rank 4")
+        raise refusal("a mask of rank 4")
     if rank > 1:
         return (mask[:, None, None] if rank == 2 else mask[:, None]) > 0
     # Each sequence's end, then perhaps its start.
@@ -31,29 +30,58 @@ def _visible_keys(mask: Value, batch: Value, key_count: Value) -> Value:
     return ((keys < ends[:, None]) & (keys >= starts[:, None]))[:, None, None]
 
 
-def _attend(node: Node, query: Value, key: Value, value: Value, mask: Value | None, bias: Value | None) -> Value:
-    g, query_count, key_count = node.builder, size_of(query, 2), size_of(key, 2)
+def _aligns_ends(node: Node) -> Value:
+    """Whether the kernel that runs this node lets the first of two causal queries see the second of three keys."""
+    keys = np.zeros((1, 3, 8), np.float32)
+    values = keys + np.array([[0], [1], [0]], np.float32)
+    return probe(node, keys[:, :2], keys, values, num_heads=1, unidirectional=1) > 0
+
+
+def _attend(
+    node: Node, query: Value, key: Value, value: Value, mask: Value | None, bias: Value | None, newest: Value | None
+) -> Value:
+    g, key_count = node.builder, size_of(key, 2)
     wide = widen(query)
     scale: Any = node.attribute("scale") or 1 / g.Sqrt(size_of(query, 3).astype(wide))
     scores = plus(wide @ widen(key).transpose(0, 1, 3, 2) * scale, widen(bias))
     if mask is not None:
         hidden = g.operand(node.attribute("mask_filter_value", -10000.0), like=wide)
         scores += g.Where(_visible_keys(mask, size_of(query, 0), key_count), 0, hidden)
-    if node.attribute("unidirectional"):
-        newest = idioms.arange(query_count)[:, None] + (key_count - query_count)
-        scores = g.Where(idioms.arange(key_count) <= newest, scores, -np.inf)
+    if newest is not None:
+        scores = g.Where(idioms.arange(key_count) <= g.Max(newest, 0), scores, -np.inf)
     mixed = (g.Softmax(scores).astype(value) @ value).transpose(0, 2, 1, 3)
-    return mixed.reshape(shape_of(mixed, 0, 2), size_of(value, 1) * size_of(value, 3))
+    y = mixed.reshape(shape_of(mixed, 0, 2), size_of(value, 1) * size_of(value, 3))
+    return y if newest is None else idioms.masked(y, newest >= 0)  # a query before the first key gives zeros
 
 
 def _after(past: Value | None, current: Value) -> Value:
     return current if past is None else current.builder.Concat(past, current, axis=2)
 
 
-@expansion("Attention", DOMAIN)
+def _newest_keys(node: Node, query: Value, key: Value, past: Value | None) -> Value | None:
+    """The last key that each query may see, as [queries, 1], if attention is causal. `key` includes the past."""
+    if node.attribute("unidirectional") != 1:
+        return None
+    g, query_count, key_count = node.builder, size_of(query, 2), size_of(key, 2)
+    queries, past_count = idioms.arange(query_count)[:, None], g.vector(0 if past is None else size_of(past, -2))
+    from_end = queries + (key_count - query_count)
+    if node.op_type == "Attention" or contents.integers(key_count.equal(past_count + query_count)) == [True]:
+        return from_end
+    # With more or fewer new keys than queries, the kernels differ. CUDA's lines up the last of each. The CPU's lines
+    # up the first, and hides nothing from the last query.
+    from_start = g.Where(queries < query_count - 1, queries + past_count, key_count - 1)
+    return g.Where(_aligns_ends(node), from_end, from_start)
+
+
+@contrib_expansion(
+    "Attention",
+    "input weights bias mask_index past attention_bias past_sequence_length",
+    "output present",
+    "num_heads qkv_hidden_sizes scale unidirectional mask_filter_value rotary_embedding_dim",
+    do_rotary=0,  # without which `rotary_embedding_dim` means nothing
+    past_present_share_buffer=0,  # and likewise `past_sequence_length`
+)
 def attention(node: Node) -> list[Value]:
-    if node.attribute("do_rotary") or node.attribute("past_present_share_buffer"):
-        raise GradientError("no gradient rule with `do_rotary` or `past_present_share_buffer`")
     g, past = node.builder, node.optional(4)
     projected = plus(node.input(0) @ node.input(1), node.optional(2))
     sizes = node.attribute("qkv_hidden_sizes") or [size_of(projected, 2) / 3] * 3
@@ -62,14 +90,28 @@ def attention(node: Node) -> list[Value]:
     )
     if past is not None:
         key, value = _after(past[0], key), _after(past[1], value)
-    y = _attend(node, query, key, value, node.optional(3), node.optional(5))
+    y = _attend(node, query, key, value, node.optional(3), node.optional(5), _newest_keys(node, query, key, past))
     return [y, g.Concat(key[None], value[None], axis=0)] if len(node.outputs) > 1 else [y]
 
 
-@expansion("MultiHeadAttention", DOMAIN)
+def _past_keys(node: Node) -> Value | None:
+    """The kernels join the past to the new keys and values in the outputs, and without those read stray memory."""
+    past = node.optional(6)
+    if past is None or (len(node.outputs) > 2 and node.blank.isdisjoint((1, 2))):
+        return past
+    fault = "its past needs the outputs `present_key` and `present_value`; add them to the node"
+    return refused_where(node, size_of(past, 2) > 0, past, fault)
+
+
+@contrib_expansion(
+    "MultiHeadAttention",
+    "query key value bias key_padding_mask attention_bias past_key past_value - cache_indirection",
+    "output present_key present_value",
+    "num_heads scale unidirectional mask_filter_value",
+)
 def multi_head_attention(node: Node) -> list[Value]:
-    if node.optional(2) is None or node.optional(8) is not None or len(node.outputs) > 3:
-        raise GradientError("no gradient rule for packed inputs, a shared cache buffer or the `qk` output")
+    if node.optional(2) is None:
+        raise refusal("packing `value` into another input")
     parts, bias, start = [], node.optional(3), node.builder.vector(0)
     for x in (node.input(index) for index in range(3)):
         if idioms.static_rank(x) == 4:  # a cached key or value: already in heads, and with its bias
@@ -78,5 +120,7 @@ def multi_head_attention(node: Node) -> list[Value]:
             end = start + size_of(x, 2)
             parts.append(_heads(node, plus(x, None if bias is None else bias[start:end])))
             start = end
-    key, value = _after(node.optional(6), parts[1]), _after(node.optional(7), parts[2])
-    return [_attend(node, parts[0], key, value, node.optional(4), node.optional(5)), key, value]
+    query, past = parts[0], _past_keys(node)
+    key, value = _after(past, parts[1]), _after(node.optional(7), parts[2])
+    newest = _newest_keys(node, query, key, past)
+    return [_attend(node, query, key, value, node.optional(4), node.optional(5), newest), key, value]

@@ -3,22 +3,19 @@
 import math
 from typing import Any
 
-from ort_ops.errors import GradientError
+from ort_ops.autodiff.contrib import contrib_expansion, refusal, refused_where
 from ort_ops.graph import idioms
 from ort_ops.graph.idioms import shape_of, size_of, widen
-from ort_ops.graph.registry import expansion
 from ort_ops.graph.value import Node, Value
-
-DOMAIN = "com.microsoft"
 
 
 def plus(x: Value, bias: Value | None) -> Value:
     return x if bias is None else x + bias
 
 
-@expansion("Gelu", DOMAIN)
-@expansion("BiasGelu", DOMAIN)
-@expansion("FastGelu", DOMAIN)
+@contrib_expansion("Gelu", "X", "Y")
+@contrib_expansion("BiasGelu", "A B", "C")
+@contrib_expansion("FastGelu", "X bias", "Y")
 def gelu(node: Node) -> list[Value]:
     g, x = node.builder, plus(widen(node.input(0)), widen(node.optional(1)))
     if node.op_type == "FastGelu":
@@ -28,46 +25,63 @@ def gelu(node: Node) -> list[Value]:
     return [(x * (gate + 1) * 0.5).astype(node.input(0))]
 
 
-@expansion("QuickGelu", DOMAIN)
+@contrib_expansion("QuickGelu", "X", "Y", "alpha")
 def quick_gelu(node: Node) -> list[Value]:
     x = node.input(0)
     return [x * node.builder.Sigmoid(x * node.attribute("alpha", 1.702))]
 
 
-@expansion("SkipLayerNormalization", DOMAIN)
+def _with_skip(node: Node, bias: Value | None) -> Value:
+    # The kernels never broadcast the input, so a skip that is larger must fail.
+    return plus(idioms.reshape_like(node.input(0) + node.input(1), node.input(0)), bias)
+
+
+_SKIP_OUTPUTS = "output mean inv_std_var input_skip_bias_sum"
+
+
+@contrib_expansion("SkipLayerNormalization", "input skip gamma beta bias", _SKIP_OUTPUTS, "epsilon")
 def skip_layer_normalization(node: Node) -> list[Value]:
-    total = plus(node.input(0) + node.input(1), node.optional(4))
+    total = _with_skip(node, node.optional(4))
     inputs, epsilon = [total, node.input(2), node.optional(3)], node.attribute("epsilon", 1e-12)
     return [*node.builder.node("LayerNormalization", inputs, {"epsilon": epsilon}, 3).outputs, total]
 
 
-@expansion("SkipSimplifiedLayerNormalization", DOMAIN)
-def skip_rms_normalization(node: Node) -> list[Value | None]:
-    total = plus(node.input(0) + node.input(1), node.optional(3))
+@contrib_expansion("SkipSimplifiedLayerNormalization", "input skip gamma bias", _SKIP_OUTPUTS, "epsilon")
+def skip_rms_normalization(node: Node) -> list[Value]:
+    total = _with_skip(node, node.optional(3))
     wide = widen(total)
     inverse_rms = 1 / node.builder.Sqrt((wide * wide).mean(-1, keepdims=True) + node.attribute("epsilon", 1e-12))
-    return [(wide * inverse_rms).astype(total) * node.input(2), None, inverse_rms, total]
+    return [(wide * inverse_rms).astype(total) * node.input(2), idioms.zeros_like(inverse_rms), inverse_rms, total]
 
 
-@expansion("EmbedLayerNormalization", DOMAIN)
-def embed_layer_normalization(node: Node) -> list[Value | None]:
-    g, tokens, segments = node.builder, node.input(0), node.optional(1)
+@contrib_expansion(
+    "EmbedLayerNormalization",
+    "input_ids segment_ids word_embedding position_embedding segment_embedding gamma beta mask position_ids",
+    "output mask_index embedding_sum",
+    "epsilon mask_index_type",
+)
+def embed_layer_normalization(node: Node) -> list[Value]:
+    g, tokens, segments = node.builder, node.input(0), 0 if node.optional(1) is None else node.input(1)
     places = idioms.arange(size_of(tokens, 1)) if node.optional(8) is None else node.input(8)
-    total = plus(node.input(2)[tokens] + node.input(3)[places], None if segments is None else node.input(4)[segments])
+    total = node.input(2)[tokens] + node.input(3)[places]
+    total = total if node.optional(4) is None else total + node.input(4)[segments]
     y = g.LayerNormalization(total, node.input(5), node.input(6), epsilon=node.attribute("epsilon", 1e-12))
     return [y, tokens.sum(1), total]  # of the mask index, only the type and shape matter here
 
 
-@expansion("FusedMatMul", DOMAIN)
+@contrib_expansion("FusedMatMul", "A B", "Y", "alpha transA transB transBatchA transBatchB")
 def fused_matmul(node: Node) -> list[Value]:
-    operands = []
-    for index, letter in enumerate("AB"):
-        x = node.input(index)
+    g, a, b, operands = node.builder, node.input(0), node.input(1), []
+    if node.attribute("transA") and b.rank in (1, None):
+        is_misread = idioms.rank_of(b).equal(1) & (size_of(a, -1) > 1) & (g.vector(1, shape_of(a))[-2:-1] > 1)
+        fault = "ONNX Runtime multiplies by a vector wrongly under `transA`; make `B` a matrix of one column"
+        a, b = (refused_where(node, is_misread, each, fault) for each in (a, b))
+    for x, letter in ((a, "A"), (b, "B")):
         if node.attribute(f"transBatch{letter}"):
             rank = idioms.static_rank(x)
             x = x.transpose(*range(1, rank - 1), 0, rank - 1)
         operands.append(idioms.swap_last_axes(x) if node.attribute(f"trans{letter}") and x.rank != 1 else x)
-    y, alpha = node.builder.MatMul(*operands), node.attribute("alpha", 1.0)
+    y, alpha = g.MatMul(*operands), node.attribute("alpha", 1.0)
     return [y if alpha == 1 else y * alpha]
 
 
@@ -76,7 +90,7 @@ def _activate(node: Node, x: Value, parameters: dict[str, Any]) -> Value:
     if name == "Clip":
         return node.builder.Clip(x, *parameters.values())
     if name not in (None, "Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid", "Elu", "Selu", "Softplus", "Softsign"):
-        raise GradientError(f"no gradient rule for the activation {name!r}")
+        raise refusal(f"its activation {name!r}")
     return x if name is None else node.builder.op(name, x, **parameters)
 
 
@@ -84,23 +98,34 @@ def _standard_attributes(node: Node) -> dict[str, Any]:
     return {name: value for name, value in node.attributes.items() if not name.startswith("activation")}
 
 
-@expansion("FusedGemm", DOMAIN)
+@contrib_expansion(
+    "FusedGemm", "A B C", "Y", "alpha beta transA transB activation activation_alpha activation_beta activation_gamma"
+)
 def fused_gemm(node: Node) -> list[Value]:
     y = node.builder.node("Gemm", node.inputs, _standard_attributes(node)).output
     return [_activate(node, y, {name: node.attribute(f"activation_{name}") for name in ("alpha", "beta", "gamma")})]
 
 
-@expansion("FusedConv", DOMAIN)
+@contrib_expansion(
+    "FusedConv", "X W B Z", "Y", "auto_pad dilations group kernel_shape pads strides activation activation_params"
+)
 def fused_conv(node: Node) -> list[Value]:
     y = plus(node.builder.node("Conv", node.inputs[:3], _standard_attributes(node)).output, node.optional(3))
     return [_activate(node, y, dict(zip(("alpha", "beta"), node.attribute("activation_params", []), strict=False)))]
 
 
-@expansion("RotaryEmbedding", DOMAIN)
+@contrib_expansion(
+    "RotaryEmbedding",
+    "input position_ids cos_cache sin_cache",
+    "output",
+    "interleaved num_heads rotary_embedding_dim",
+    scale=1.0,
+    is_packed_batching=0,
+)
 def rotary_embedding(node: Node) -> list[Value]:
     g, x, places = node.builder, node.input(0), node.input(1)
-    if node.attribute("scale", 1.0) != 1 or node.attribute("is_packed_batching"):
-        raise GradientError("no gradient rule with `scale` or `is_packed_batching`")
+    if node.attribute("rotary_embedding_dim", 0) % 2:
+        raise refusal("an odd `rotary_embedding_dim`")
     pairs = g.vector(node.attribute("rotary_embedding_dim", 0) // 2 or size_of(node.input(2), 1))
     heads, count = x, node.attribute("num_heads")
     if idioms.static_rank(x) == 3:
@@ -108,9 +133,12 @@ def rotary_embedding(node: Node) -> list[Value]:
         heads = x.reshape(shape_of(x, 0, 2), size_of(x, 2) / width, width).transpose(0, 2, 1, 3)
     if idioms.static_rank(places) < 2:  # the first position alone
         places = (places + idioms.arange(size_of(heads, 2)))[None]
-    cos, sin = (node.input(index)[places][:, None, :, :pairs] for index in (2, 3))
+    # The kernels step through a cache by the pairs that turn, even where its rows are wider.
+    rows = size_of(node.input(2), 0)
+    tables = (node.input(index).reshape(-1)[: rows * pairs].reshape(rows, pairs) for index in (2, 3))
+    cos, sin = (table[places][:, None] for table in tables)
     turning, rest = heads[..., : pairs * 2], heads[..., pairs * 2 :]
-    interleaved = node.attribute("interleaved")
+    interleaved = node.attribute("interleaved") == 1
     a, b = (turning[..., ::2], turning[..., 1::2]) if interleaved else (turning[..., :pairs], turning[..., pairs:])
     halves = [a * cos - b * sin, a * sin + b * cos]
     turned = g.Concat(*(half[..., None] if interleaved else half for half in halves), axis=-1)

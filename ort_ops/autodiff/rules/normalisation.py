@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from ort_ops.autodiff import contrib
 from ort_ops.autodiff.engine import through_expansion
 from ort_ops.autodiff.rules.convolution import sum_per_channel
 from ort_ops.autodiff.windows import flatten_image
-from ort_ops.graph import idioms
+from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.idioms import reshape_like, shape_of, size_of, widen
 from ort_ops.graph.registry import Gradients, expansion, rule
 from ort_ops.graph.value import Node, Value
@@ -61,16 +62,22 @@ def layer_normalization(node: Node, dy: Any, d_mean: Any = None, d_inverse_std: 
     return _layer(node, True, dy, d_mean, d_inverse_std)
 
 
+contrib.declare("SimplifiedLayerNormalization", "", "X scale", "Y inv_std_var", "axis epsilon stash_type")
+
+
 @rule("RMSNormalization")
 @rule("SimplifiedLayerNormalization")
-def rms_normalization(node: Node, dy: Any, d_inverse_std: Any = None) -> Gradients:
+def rms_normalization(node: Node, dy: Any, d_inverse_std: Any = None, *_: Any) -> Gradients:
+    contrib.refuse_unhandled(node)
     return _layer(node, False, dy, None, d_inverse_std)
 
 
 @expansion("SimplifiedLayerNormalization")
 def _shape_of_simplified(node: Node) -> list[Value]:
     """ONNX Runtime puts this operator in the default domain, where ONNX knows nothing of it."""
-    return [node.input(0).like()]
+    x, axis = node.input(0), node.attribute("axis", -1)
+    kept = x.shape and (*x.shape[:axis], *[1] * len(x.shape[axis:]))
+    return [x.like(), Value(node.builder, dtypes.DataType(node.attribute("stash_type", 1)), kept)]
 
 
 @rule("InstanceNormalization")
