@@ -38,15 +38,15 @@ def declare(op_type: str, domain: str, inputs: str, outputs: str, attributes: st
 def contrib_expansion(
     op_type: str, inputs: str, outputs: str, attributes: str = "", **only_at: Any
 ) -> Callable[[Expansion], Expansion]:
-    """Register an expansion in com.microsoft, which then sees only the nodes that keep to this declaration."""
+    """Register an expansion in com.microsoft, with the declaration that the engine holds its nodes to."""
 
     def decorate(function: Expansion) -> Expansion:
         declare(op_type, DOMAIN, inputs, outputs, attributes, **only_at)
 
         @expansion(op_type, DOMAIN)
-        def checked(node: Node) -> Sequence[Value | None]:
-            refuse_unhandled(node)
-            return function(node)
+        def expand(node: Node) -> Sequence[Value | None]:
+            # Of other nodes the builder still asks the shapes, and a shared buffer changes all but the first.
+            return function(node)[: 1 if any(unhandled(node)) else None]
 
         return function
 

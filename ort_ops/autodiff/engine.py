@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any
 
-from ort_ops.autodiff import function_bodies
+from ort_ops.autodiff import contrib, function_bodies
 from ort_ops.errors import Error, GradientError
 from ort_ops.graph import dims, dtypes, idioms
 from ort_ops.graph.registry import EXPANSIONS, OPERATORS, RULES, Gradients, Rule
@@ -118,6 +118,7 @@ def find_rule(node: Node) -> Rule | None:
     key = (node.domain, node.op_type)
     if key in RULES:
         return RULES[key]
+    contrib.refuse_unhandled(node)
     expand = OPERATORS[key].expand if key in OPERATORS else EXPANSIONS.get(key) or function_bodies.find(node)
     return None if expand is None else partial(through_expansion, expand)
 

@@ -18,7 +18,7 @@ from ort_ops.testing.oracle import has_floats
 from tests.autodiff.contrib_samples import drawn
 from tests.autodiff.differences import RUNTIME_ERRORS, check, plain_session
 from tests.autodiff.samples import MS, Sample, f, i, x
-from tests.support import ROTATION, THOROUGH, assert_close, run
+from tests.support import RANDOM, ROTATION, THOROUGH, assert_close, run
 
 OPERATORS = sorted(op_type for _, op_type in HANDLED)
 DRAWS = 100 if THOROUGH else 6
@@ -102,6 +102,13 @@ def test_what_a_later_runtime_adds_is_refused(key, kind):
         ort_ops.grad(model, "out0", wrt)
 
 
+def test_a_trainer_names_what_is_refused():
+    g = ort_ops.Builder()
+    y = g.op("QuickGelu", g.input("x", "float32", ["n", 3]) @ g.weight("w", x(3, 2)), domain=MS, window=7)
+    with pytest.raises(ort_ops.Error, match="its attribute `window` = 7"):
+        ort_ops.Trainer(g.model(y=y), loss="mse").step({"x": x(4, 3), "target": x(4, 2)})
+
+
 def test_an_undeclared_attribute_may_be_given_at_the_runtimes_default(monkeypatch):
     monkeypatch.setitem(HANDLED, (MS, "QuickGelu"), dataclasses.replace(HANDLED[MS, "QuickGelu"], attributes=()))
     assert differentiate(fused("QuickGelu", [f([0])], alpha=1.702))["in0_grad"] == 0.5
@@ -161,7 +168,7 @@ def test_the_gradient_follows_the_kernel(sample, shapes):
 @pytest.mark.parametrize("sample", DISPUTED, ids=str)
 def test_the_gradient_follows_the_kernel_of_its_device(sample, shapes, device_backend):
     model, feeds, wrt = sample.build(shapes)
-    seed = x(*run(model, feeds)["out0"].shape)
+    seed = RANDOM.normal(size=run(model, feeds)["out0"].shape).astype(np.float32)
     found = run(ort_ops.grad(model, "out0", wrt, output_grad=True), {**feeds, "out0_grad": seed}, device_backend)
     # The output is linear in the values or the scales, so their gradient gives it back with no rounded difference.
     slope = sum((found[f"{name}_grad"] * feeds[name]).sum() for name in ("in2", "in7") if name in feeds)
