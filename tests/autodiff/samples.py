@@ -350,6 +350,8 @@ def _recurrent():
         variants += {"RNN": [], "GRU": [{"linear_before_reset": 1}], "LSTM": [{"input_forget": 1}]}[op]
         chosen = ["HardSigmoid", "ScaledTanh", "Softsign"][:count]
         variants.append({"activations": chosen, "activation_alpha": [0.3, 1.2], "activation_beta": [0.4, 0.7]})
+        for name in ("ThresholdedRelu", "Affine", "ScaledTanh"):  # with no alpha, for which ONNX Runtime takes 0
+            variants.append({"activations": [name, "Tanh", "Tanh"][:count]})
         for variant in variants:
             ways = 2 if variant.get("direction") == "bidirectional" else 1
             inputs = [x(3, 3, 2), x(ways, gates * 2, 2), x(ways, gates * 2, 2)]

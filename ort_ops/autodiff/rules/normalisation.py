@@ -153,7 +153,8 @@ def local_response_normalization(node: Node) -> list[Value]:
 @expansion("MeanVarianceNormalization")
 def mean_variance_normalization(node: Node) -> list[Value]:
     """ONNX's own body subtracts squared means, which loses the gradient to rounding."""
-    g, x, axes = node.builder, widen(node.input(0)), list(node.attribute("axes"))
+    g, x = node.builder, widen(node.input(0))
+    axes = list(node.attribute("axes") or range(idioms.static_rank(x)))
     deviation = x - x.mean(axes, keepdims=True)
     std = g.ReduceL2(deviation, axes) / g.Sqrt(idioms.scalar(idioms.product(shape_of(x)[axes])).astype(x))
-    return [(deviation / (std + 1e-9)).astype(node.input(0))]
+    return [(deviation / (std + node.attribute("epsilon", 1e-9))).astype(node.input(0))]

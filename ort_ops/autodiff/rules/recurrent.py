@@ -12,18 +12,18 @@ from ort_ops.graph.value import Node, Value
 
 Activation = Callable[[Value], Value]
 
-# Each activation, and the defaults of the alpha and beta that it takes.
+# Each activation, and ONNX Runtime's defaults for the alpha and beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "relu": (lambda g, x: g.Relu(x), ()),
     "tanh": (lambda g, x: g.Tanh(x), ()),
     "sigmoid": (lambda g, x: g.Sigmoid(x), ()),
     "softsign": (lambda g, x: g.Softsign(x), ()),
     "softplus": (lambda g, x: g.Softplus(x), ()),
-    "affine": (lambda g, x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
-    "scaledtanh": (lambda g, x, alpha, beta: g.Tanh(x * beta) * alpha, (1.0, 1.0)),
+    "affine": (lambda g, x, alpha, beta: x * alpha + beta, (0.0, 0.0)),
+    "scaledtanh": (lambda g, x, alpha, beta: g.Tanh(x * beta) * alpha, (0.0, 0.0)),
     "hardsigmoid": (lambda g, x, alpha, beta: g.HardSigmoid(x, alpha=alpha, beta=beta), (0.2, 0.5)),
     "leakyrelu": (lambda g, x, alpha: g.LeakyRelu(x, alpha=alpha), (0.01,)),
-    "thresholdedrelu": (lambda g, x, alpha: g.ThresholdedRelu(x, alpha=alpha), (1.0,)),
+    "thresholdedrelu": (lambda g, x, alpha: g.ThresholdedRelu(x, alpha=alpha), (0.0,)),
     "elu": (lambda g, x, alpha: g.Elu(x, alpha=alpha), (1.0,)),
 }
 _DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
