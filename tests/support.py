@@ -1,6 +1,10 @@
 """Running models on any element type, and finite differences."""
 
 import os
+import shutil
+import subprocess
+from pathlib import Path
+from zlib import crc32
 
 import numpy as np
 import onnx
@@ -15,9 +19,24 @@ RANDOM = np.random.default_rng(0)  # restarted for each test
 THOROUGH = bool(os.environ.get("ORT_OPS_THOROUGH"))
 
 
+def rotation(root):
+    """A number that changes with the commit: ORT_OPS_ROTATION, else from the commit's name, else from the sources."""
+    if chosen := os.environ.get("ORT_OPS_ROTATION"):
+        return int(chosen)
+    if (root / ".git").exists() and shutil.which("git"):
+        head = subprocess.run(["git", "rev-parse", "HEAD"], cwd=root, capture_output=True, text=True)
+        if head.returncode == 0:
+            return int(head.stdout[:8], 16)
+    sources = sorted(path for folder in ("ort_ops", "tests") for path in (root / folder).rglob("*.py"))
+    return crc32(b"".join(path.read_bytes() for path in sources))
+
+
+ROTATION = rotation(Path(__file__).parents[1])
+
+
 def some(cases):
-    """Every third of these costly variations, or with ORT_OPS_THOROUGH all of them."""
-    return list(cases)[:: 1 if THOROUGH else 3]
+    """The third of these costly variations that ROTATION picks, or with ORT_OPS_THOROUGH all of them."""
+    return list(cases) if THOROUGH else list(cases)[ROTATION % 3 :: 3]
 
 
 def is_float(array):
