@@ -17,17 +17,28 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx.backend.test.case.node import collect_testcases
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
 import ort_ops
 from ort_ops.graph.registry import EXPANSIONS, RULES
 from ort_ops.testing.oracle import flat, has_floats, shaped
-from tests.autodiff.differences import ENTRIES, check, plain_session
-from tests.support import THOROUGH, open_session
+from tests.autodiff.differences import ENTRIES, RUNTIME_ERRORS, check, plain_session
+from tests.support import ROTATION, THOROUGH, open_session
 
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
 SEVERAL = "several nodes"
 ONE_EXPANDED_IN = 1 if THOROUGH else 10  # for the test run; the coverage page is made from all
 NOT_DIFFERENTIABLE = onnx.defs.OpSchema.DifferentiationCategory.NonDifferentiable
+# ONNX Runtime has a kernel for each of these, and yet fails on it; on the last two, only with its optimiser.
+NOT_RUN = {
+    "test_attention_4d_diff_heads_mask4d_padded_kv",
+    "test_gru_batchwise",
+    "test_lstm_batchwise",
+    "test_maxunpool_export_4d",
+    "test_simple_rnn_batchwise",
+    "test_groupedmatmul_transB_empty_2_0_expanded",
+    "test_groupedmatmul_zero_selections_expanded",
+}
 
 
 @dataclass
@@ -46,9 +57,11 @@ def newest_opset():
         text = f'<ir_version: 10, opset_import: ["": {version}]> g(float x) => (float y) {{y = Relu(x)}}'
         try:
             plain_session(onnx.parser.parse_model(text))
-        except Exception:
-            continue
-        return version
+        except runtime.Fail as error:
+            if "opset" not in str(error).lower():
+                raise
+        else:
+            return version
 
 
 def _differentiable_inputs(model, feeds):
@@ -76,24 +89,35 @@ def _agree(actual, expected):
     return not has_floats(actual) or np.allclose(flat(actual), flat(expected), 1e-2, 1e-3, equal_nan=True)
 
 
+def _as_array(value):
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
 def _prepare(case):
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    if {entry.domain for entry in model.opset_import} != {""}:
+    if {entry.domain for entry in model.opset_import} != {""} or case.name in NOT_RUN:
+        return None
+    given, expected = (list(map(_as_array, values)) for values in case.data_sets[0])
+    feeds = {formal.name: value for formal, value in zip(model.graph.input, given, strict=True)}
+    wrt = _differentiable_inputs(model, feeds)
+    # A session neither takes nor returns the types that NumPy lacks, such as bfloat16.
+    if not wrt or any(isinstance(each, np.ndarray) and each.dtype.isbuiltin == 2 for each in (*given, *expected)):
         return None
     # A test written for a newer opset than the runtime's often runs just the same at the runtime's.
     was_newer = model.opset_import[0].version > newest_opset()
     model.opset_import[0].version = min(model.opset_import[0].version, newest_opset())
-    given = [np.asarray(value) if isinstance(value, np.generic) else value for value in case.data_sets[0][0]]
-    feeds = {formal.name: value for formal, value in zip(model.graph.input, given, strict=True)}
     try:
-        plain_session(model).run(None, feeds)
-        results = open_session(model).run(None, feeds)  # with ONNX Runtime's optimiser, which breaks a few
-    except Exception:
-        return None
-    wrt = _differentiable_inputs(model, feeds)
-    if not wrt or not any(map(has_floats, results)):
-        return None
-    if was_newer and not all(map(_agree, results, case.data_sets[0][1])):
+        plain = plain_session(model)
+    except RUNTIME_ERRORS as error:
+        is_unknown = was_newer and isinstance(error, runtime.InvalidGraph | runtime.Fail)
+        if is_unknown or isinstance(error, runtime.NotImplemented):
+            return None
+        raise
+    plain.run(None, feeds)
+    results = open_session(model).run(None, feeds)  # with ONNX Runtime's optimiser
+    if not any(map(has_floats, results)) or (was_newer and not all(map(_agree, results, expected))):
         return None
     random = np.random.default_rng(0)
     feeds.update({name: _off_the_kinks(feeds[name], random, outwards="acosh" in case.name) for name in wrt})
@@ -110,7 +134,9 @@ def node_tests(one_expanded_in=1):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = [
-            c for c in collect_testcases() if "_expanded" not in c.name or crc32(c.name.encode()) % one_expanded_in == 0
+            case
+            for case in collect_testcases()
+            if "_expanded" not in case.name or (crc32(case.name.encode()) + ROTATION) % one_expanded_in == 0
         ]
         return [test for case in cases if (test := _prepare(case)) is not None]
 

@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import onnx
 import pytest
+from huggingface_hub import hf_hub_download
 
 import ort_ops
 from tests.support import assert_close, run
@@ -118,13 +119,8 @@ def test_exported_architectures(name, exporter, device_backend, tmp_path_factory
 
 @cache
 def minilm():
-    try:
-        from huggingface_hub import hf_hub_download
-
-        path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-        module = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
-    except OSError as error:
-        pytest.skip(f"MiniLM cannot be downloaded: {error}")
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    module = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
     torch.manual_seed(0)
     mask = (torch.arange(9) < torch.tensor([[9], [4], [6]])).long()
     batch = {"input_ids": torch.randint(1000, 9000, (3, 9)), "attention_mask": mask, "token_type_ids": 1 - mask}
