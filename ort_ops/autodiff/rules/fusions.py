@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from ort_ops.autodiff.contrib import contrib_expansion, refusal, refused_where
-from ort_ops.graph import idioms
+from ort_ops.graph import contents, idioms
 from ort_ops.graph.idioms import shape_of, size_of, widen
 from ort_ops.graph.value import Node, Value
 
@@ -114,6 +114,13 @@ def fused_conv(node: Node) -> list[Value]:
     return [_activate(node, y, dict(zip(("alpha", "beta"), node.attribute("activation_params", []), strict=False)))]
 
 
+def _in_rows_of(cache: Value, pairs: Value) -> Value:
+    """The kernels step through a cache by the pairs that turn, even where its rows are wider."""
+    if contents.integers(size_of(cache, 1).equal(pairs)) == [True]:
+        return cache
+    return cache.reshape(-1)[: size_of(cache, 0) * pairs].reshape(size_of(cache, 0), pairs)
+
+
 @contrib_expansion(
     "RotaryEmbedding",
     "input position_ids cos_cache sin_cache",
@@ -133,10 +140,7 @@ def rotary_embedding(node: Node) -> list[Value]:
         heads = x.reshape(shape_of(x, 0, 2), size_of(x, 2) / width, width).transpose(0, 2, 1, 3)
     if idioms.static_rank(places) < 2:  # the first position alone
         places = (places + idioms.arange(size_of(heads, 2)))[None]
-    # The kernels step through a cache by the pairs that turn, even where its rows are wider.
-    rows = size_of(node.input(2), 0)
-    tables = (node.input(index).reshape(-1)[: rows * pairs].reshape(rows, pairs) for index in (2, 3))
-    cos, sin = (table[places][:, None] for table in tables)
+    cos, sin = (_in_rows_of(node.input(index), pairs)[places][:, None] for index in (2, 3))
     turning, rest = heads[..., : pairs * 2], heads[..., pairs * 2 :]
     interleaved = node.attribute("interleaved") == 1
     a, b = (turning[..., ::2], turning[..., 1::2]) if interleaved else (turning[..., :pairs], turning[..., pairs:])
