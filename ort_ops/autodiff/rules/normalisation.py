@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from ort_ops.autodiff import contrib
 from ort_ops.autodiff.engine import through_expansion
 from ort_ops.autodiff.rules.convolution import sum_per_channel
 from ort_ops.autodiff.windows import flatten_image
-from ort_ops.graph import idioms
+from ort_ops.graph import dtypes, idioms
 from ort_ops.graph.idioms import reshape_like, shape_of, size_of, widen
 from ort_ops.graph.registry import Gradients, expansion, rule
 from ort_ops.graph.value import Node, Value
@@ -61,16 +62,22 @@ def layer_normalization(node: Node, dy: Any, d_mean: Any = None, d_inverse_std: 
     return _layer(node, True, dy, d_mean, d_inverse_std)
 
 
+contrib.declare("SimplifiedLayerNormalization", "", "X scale", "Y inv_std_var", "axis epsilon stash_type")
+
+
 @rule("RMSNormalization")
 @rule("SimplifiedLayerNormalization")
-def rms_normalization(node: Node, dy: Any, d_inverse_std: Any = None) -> Gradients:
+def rms_normalization(node: Node, dy: Any, d_inverse_std: Any = None, *_: Any) -> Gradients:
+    contrib.refuse_unhandled(node)
     return _layer(node, False, dy, None, d_inverse_std)
 
 
 @expansion("SimplifiedLayerNormalization")
 def _shape_of_simplified(node: Node) -> list[Value]:
     """ONNX Runtime puts this operator in the default domain, where ONNX knows nothing of it."""
-    return [node.input(0).like()]
+    x, axis = node.input(0), node.attribute("axis", -1)
+    kept = x.shape and (*x.shape[:axis], *[1] * len(x.shape[axis:]))
+    return [x.like(), Value(node.builder, dtypes.DataType(node.attribute("stash_type", 1)), kept)]
 
 
 @rule("InstanceNormalization")
@@ -146,7 +153,8 @@ def local_response_normalization(node: Node) -> list[Value]:
 @expansion("MeanVarianceNormalization")
 def mean_variance_normalization(node: Node) -> list[Value]:
     """ONNX's own body subtracts squared means, which loses the gradient to rounding."""
-    g, x, axes = node.builder, widen(node.input(0)), list(node.attribute("axes"))
+    g, x = node.builder, widen(node.input(0))
+    axes = list(node.attribute("axes") or range(idioms.static_rank(x)))
     deviation = x - x.mean(axes, keepdims=True)
     std = g.ReduceL2(deviation, axes) / g.Sqrt(idioms.scalar(idioms.product(shape_of(x)[axes])).astype(x))
-    return [(deviation / (std + 1e-9)).astype(node.input(0))]
+    return [(deviation / (std + node.attribute("epsilon", 1e-9))).astype(node.input(0))]
