@@ -96,17 +96,18 @@ def operands(random, queries, keys, size, value_size, kv_heads=HEADS):
     return {name: random.normal(size=(BATCH, *shape)) for name, shape in shapes.items()}
 
 
-@pytest.fixture(params=PRECISIONS)
-def precision(request, device_backend):
-    if request.param == "tf32" and device_backend == "cpu":
-        pytest.skip("The CPU has no TF32.")
-    return request.param
+each_precision = pytest.mark.parametrize(
+    ("device_backend", "precision"),
+    [*(("cpu", name) for name in TOLERANCE), *(("cuda", name) for name in PRECISIONS)],  # the CPU has no TF32
+    indirect=["device_backend"],
+)
 
 
 def sizes_for(backend, precision):
     return SIZES + MORE_SIZES if backend == "cuda" else SIZES if precision == "float32" else SIZES[-1:]
 
 
+@each_precision
 def test_each_mask_at_each_size(device_backend, precision):
     random = np.random.default_rng(0)
     for sizes in sizes_for(device_backend, precision):
@@ -116,6 +117,7 @@ def test_each_mask_at_each_size(device_backend, precision):
             compare(device_backend, precision, {**arrays, "Bias": bias}, (name, sizes))
 
 
+@each_precision
 def test_packed_and_grouped_heads_with_blanks(device_backend, precision):
     random = np.random.default_rng(1)
     for length, _, size, _ in sizes_for(device_backend, precision):
@@ -126,6 +128,7 @@ def test_packed_and_grouped_heads_with_blanks(device_backend, precision):
             compare(device_backend, precision, {**packed, "Bias": bias, "Blanks": bias < 0}, length, kv_heads=2)
 
 
+@each_precision
 def test_dropout(device_backend, precision):
     random = np.random.default_rng(6)
     for sizes in sizes_for(device_backend, precision)[-7:]:
@@ -134,12 +137,14 @@ def test_dropout(device_backend, precision):
             compare(device_backend, precision, {**arrays, "Bias": found[name]}, (name, sizes), kv_heads=2, dropout=0.25)
 
 
+@each_precision
 def test_empty_tensors(device_backend, precision):
     for sizes in [(0, 3, 8, 8), (3, 0, 8, 8), (3, 3, 0, 8), (3, 3, 8, 0)]:
         arrays = {**operands(np.random.default_rng(2), *sizes), "Bias": np.zeros((1, 1, *sizes[:2]))}
         compare(device_backend, precision, arrays, sizes, guarded=0)
 
 
+@each_precision
 def test_a_row_without_keys_gives_nan_unless_guarded(device_backend, precision):
     arrays = operands(np.random.default_rng(3), 3, 5, 8, 8)
     bias = np.zeros((BATCH, 1, 3, 5))
@@ -148,6 +153,7 @@ def test_a_row_without_keys_gives_nan_unless_guarded(device_backend, precision):
 
 
 @pytest.mark.parametrize("guarded", [0, 1])
+@each_precision
 def test_nan_in_a_query_reaches_the_gradients(device_backend, precision, guarded):
     arrays = operands(np.random.default_rng(4), 3, 5, 8, 8)
     arrays["Q"][1, 2, 9] = np.nan

@@ -5,11 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from ort_ops.graph import dtypes
-from ort_ops.graph.operator import INTERNAL_DOMAIN
-from ort_ops.graph.registry import OPERATORS
-from tests.support import FLOAT_TYPES, RANDOM, TOLERANCE, assert_close, is_float
-from tests.test_kernels import FENCE, POISON, Buffer, node_session
+from tests.kernel_harness import SPECS, BoundKernel, reference, run
+from tests.support import FLOAT_TYPES, RANDOM, TOLERANCE, assert_close
 
 
 def normal(dtype, *shape):
@@ -26,43 +23,10 @@ def vectors(dtype, channels):
     return [scale, bias, mean, deviation**2 + 0.5]
 
 
-def reference(op, inputs, **attributes):
-    spec = OPERATORS[INTERNAL_DOMAIN, op]
-    exact = [array.astype(np.float64) if is_float(array) else array for array in inputs]
-    with np.errstate(all="ignore"):
-        return spec.reference(*exact, *[None] * (len(spec.inputs) - len(inputs)), **{**spec.attributes, **attributes})
-
-
-def bind(device, op, inputs, shapes, shift=0, threads=2, provider_options=None, **attributes):
-    """A function that runs the node and reads its outputs, which are poisoned and fenced. A shape may be None."""
-    spec, types = OPERATORS[INTERNAL_DOMAIN, op], tuple(None if array is None else array.dtype.name for array in inputs)
-    frozen = tuple((name, tuple(value) if isinstance(value, list) else value) for name, value in attributes.items())
-    wanted = tuple(shape is not None for shape in shapes)
-    session = node_session(device, op, types, wanted, frozen, threads, **(provider_options or {}))
-    binding, buffers = session.io_binding(), {}
-    for i, array in enumerate(inputs):
-        if array is not None:
-            buffers[f"in{i}"] = Buffer("cpu" if array.dtype == np.int64 else device, np.ascontiguousarray(array), shift)
-            binding.bind_input(f"in{i}", *buffers[f"in{i}"].binding)
-    for i, (shape, port) in enumerate(zip(shapes, spec.outputs, strict=True)):
-        if shape is not None:
-            blank = np.empty(shape, port.allowed(dtypes.parse(types[0]))[0].numpy())
-            blank.view(np.uint8).fill(POISON)
-            buffers[f"out{i}"] = Buffer(device, blank, shift, FENCE)
-            binding.bind_output(f"out{i}", *buffers[f"out{i}"].binding)
-    binding.synchronize_inputs()
-
-    def run():
-        session.run_with_iobinding(binding)
-        return [buffers[f"out{i}"].read() if is_wanted else None for i, is_wanted in enumerate(wanted)]
-
-    return run
-
-
 def check(device, op, inputs, unwanted=(), shift=0, tolerance=None, **attributes):
     expected = reference(op, inputs, **attributes)
     shapes = [None if index in unwanted else value.shape for index, value in enumerate(expected)]
-    results = bind(device, op, inputs, shapes, shift, **attributes)()
+    results = run(device, op, inputs, shapes, shift, **attributes)
     for index, (result, value) in enumerate(zip(results, expected, strict=True)):
         if result is not None:
             allowed = 0 if result.dtype == np.uint8 else tolerance or TOLERANCE[inputs[0].dtype.name]
@@ -98,7 +62,7 @@ TILED = {
 
 def convolution_inputs(dtype, image, weights, attributes):
     x, w = normal(dtype, *image), normal(dtype, *weights).astype(wide(dtype))
-    spec = OPERATORS[INTERNAL_DOMAIN, "Conv2d"]
+    spec = SPECS["Conv2d"]
     return normal(dtype, *spec.check(x, w, **{**spec.attributes, **attributes})), x, w
 
 
@@ -128,10 +92,10 @@ def test_convolution_gives_the_same_bits_on_any_threads_and_at_once(device_backe
     *_, attributes = problem = {**CONVOLUTIONS, **TILED}[name]
     inputs = convolution_inputs("float32", *problem)
     shapes = [array.shape for array in inputs[1:]]
-    runs = [bind(device_backend, "Conv2dGrad", inputs, shapes, threads=count, **attributes) for count in (1, 2, 2, 2)]
-    first = runs[0]()
+    kernels = [BoundKernel(device_backend, "Conv2dGrad", inputs, shapes, threads=n, **attributes) for n in (1, 2, 2, 2)]
+    first = kernels[0].run()
     with ThreadPoolExecutor(3) as pool:
-        for results in pool.map(lambda run: run(), runs[1:]):
+        for results in pool.map(BoundKernel.run, kernels[1:]):
             assert [each.tobytes() for each in results] == [each.tobytes() for each in first]
 
 
@@ -140,9 +104,10 @@ def test_convolution_replays_as_a_cuda_graph(device_backend):
     *_, attributes = problem = CONVOLUTIONS["strided"]
     inputs = convolution_inputs("float32", *problem)
     expected, options = reference("Conv2dGrad", inputs, **attributes), {"enable_cuda_graph": "1"}
-    run = bind("cuda", "Conv2dGrad", inputs, [each.shape for each in expected], provider_options=options, **attributes)
+    shapes = [each.shape for each in expected]
+    kernel = BoundKernel("cuda", "Conv2dGrad", inputs, shapes, provider_options=options, **attributes)
     for _ in range(3):
-        for result, value in zip(run(), expected, strict=True):
+        for result, value in zip(kernel.run(), expected, strict=True):
             assert_close(result, value, 1e-5)
 
 
@@ -181,7 +146,7 @@ def test_variance_survives_a_large_mean_and_an_outlier(device_backend, rows):
     x = normal("float32", rows, 4) * np.float32([1, 1, 1e-3, 1e-3]) + np.float32([1000, 0, 0, 0])
     x[0, 2] = x[-1, 3] = 5
     inputs = [x, *np.zeros((2, 4), np.float32)]
-    _, variance, *_ = bind(device_backend, "BatchStatistics", inputs, [(4,), (4,), None, None])()
+    _, variance, *_ = run(device_backend, "BatchStatistics", inputs, [(4,), (4,), None, None])
     np.testing.assert_allclose(variance, x.astype(np.float64).var(0), rtol=3e-5)
 
 
@@ -212,7 +177,7 @@ def test_max_pool(device_backend, dtype):
 
 def test_max_pool_skips_nan_and_chooses_nothing_in_a_window_without_a_number(device_backend):
     x = np.float32([np.nan, 1, 2, np.nan, np.nan, -np.inf]).reshape(1, 1, 6, 1)
-    y, argmax, _ = bind(device_backend, "MaxPool2d", [x], [(1, 1, 3, 1)] * 3, kernel_shape=[1, 2], strides=[1, 2])()
+    y, argmax, _ = run(device_backend, "MaxPool2d", [x], [(1, 1, 3, 1)] * 3, kernel_shape=[1, 2], strides=[1, 2])
     assert y.ravel().tolist() == [1, 2, np.finfo(np.float32).min]
     assert argmax.ravel().tolist() == [1, 0, 255]
 
@@ -238,6 +203,6 @@ TAPS = IMAGE.astype(np.uint8)
     ],
 )
 def test_bad_input_is_named(device_backend, op, inputs, attributes, message):
-    shapes = [(1,)] + [None] * (len(OPERATORS[INTERNAL_DOMAIN, op].outputs) - 1)
+    shapes = [(1,)] + [None] * (len(SPECS[op].outputs) - 1)
     with pytest.raises(Exception, match=message):
-        bind(device_backend, op, inputs, shapes, **attributes)()
+        run(device_backend, op, inputs, shapes, **attributes)

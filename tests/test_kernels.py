@@ -1,64 +1,29 @@
-"""The native kernels on shapes chosen to reach every path in them, against NumPy in float64.
+"""The founding operators' kernels and the sums that they share, on shapes that reach every path, against float64."""
 
-Tensors are bound by address, which allows misaligned ones, and outputs are poisoned and fenced.
-"""
-
-import functools
 import itertools
 import os
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
-import onnxruntime as ort
 import pytest
 from onnx import helper
 
-import ort_ops
-from ort_ops.graph.registry import OPERATORS
-
-FLOATS = [np.dtype(t) for t in (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)]
-PUBLIC = {name for domain, name in OPERATORS if domain == "ai.ort_ops"}
-HOST_INPUTS = {("SumToShape", 1), ("IndexAdd", 2), ("SequencePoolGrad", 2), ("SequenceRepeatGrad", 3)}
-PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
-POISON, FENCE = 0x7B, 64
-
-
-def onnx_type(dtype):
-    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-
-
-def new_session(device, nodes, inputs, outputs, threads=2, **provider_options):
-    graph = helper.make_graph(
-        nodes,
-        "test",
-        [helper.make_tensor_value_info(name, onnx_type(dtype), None) for name, dtype in inputs.items()],
-        [helper.make_empty_tensor_value_info(name) for name in outputs],
-    )
-    opsets = [helper.make_opsetid(*opset) for opset in [("", 18), ("ai.ort_ops", 1), ("ai.ort_ops.internal", 1)]]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 4
-    options.enable_cpu_mem_arena = False  # so that AddressSanitizer sees scratch memory
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.register_custom_ops_library(str(ort_ops.library_path(device)))
-    providers = [(PROVIDERS[device], provider_options)]
-    return ort.InferenceSession(model.SerializeToString(), options, providers=providers, enable_fallback=False)
-
-
-@functools.lru_cache(32)  # each CUDA session holds tens of megabytes
-def node_session(device, op, input_types, wanted, attributes=(), threads=2, **provider_options):
-    inputs = [f"in{i}" if dtype else "" for i, dtype in enumerate(input_types)]
-    outputs = [f"out{i}" if is_wanted else "" for i, is_wanted in enumerate(wanted)]
-    domain = "ai.ort_ops" if op in PUBLIC else "ai.ort_ops.internal"
-    node = helper.make_node(op, inputs, outputs, name="node", domain=domain, **dict(attributes))
-    types = {name: dtype for name, dtype in zip(inputs, input_types, strict=True) if name}
-    return new_session(device, [node], types, filter(None, outputs), threads, **provider_options)
+from tests.kernel_harness import (
+    FLOATS,
+    BoundKernel,
+    check,
+    lengths_of,
+    new_session,
+    node_session,
+    offsets_of,
+    raises,
+    randoms,
+    run,
+    wide,
+)
 
 
 @pytest.fixture
@@ -71,72 +36,8 @@ def dtype(request):
     return request.param
 
 
-class Buffer:
-    """An array on a device, `shift` elements past an aligned address, with `fence` poisoned bytes on each side."""
-
-    def __init__(self, device, array, shift=0, fence=0):
-        self.start, self.like = fence + shift * array.itemsize, array
-        raw = np.full(max(self.start + array.nbytes + fence, 1), POISON, np.uint8)
-        raw[self.start : self.start + array.nbytes] = array.reshape(-1).view(np.uint8)
-        self.value = ort.OrtValue.ortvalue_from_numpy(raw, device, 0)
-        self.binding = (device, 0, onnx_type(array.dtype), array.shape, self.value.data_ptr() + self.start)
-
-    def read(self):
-        raw, end = self.value.numpy(), self.start + self.like.nbytes
-        assert (raw[: self.start] == POISON).all() and (raw[end:] == POISON).all(), "wrote outside the tensor"
-        return raw[self.start : end].copy().view(self.like.dtype).reshape(self.like.shape)
-
-
-def bind(device, op, inputs, shapes, shift=0, threads=2, provider_options=None, **attributes):
-    """A session, its binding, and the buffers. None stands for an omitted input or output."""
-    types = tuple(None if array is None else array.dtype.name for array in inputs)
-    wanted = tuple(shape is not None for shape in shapes)
-    session = node_session(device, op, types, wanted, tuple(attributes.items()), threads, **(provider_options or {}))
-    binding, buffers = session.io_binding(), {}
-    for i, array in enumerate(inputs):
-        if array is not None:
-            buffers[f"in{i}"] = Buffer("cpu" if (op, i) in HOST_INPUTS else device, array, shift)
-            binding.bind_input(f"in{i}", *buffers[f"in{i}"].binding)
-    for i, shape in enumerate(shapes):
-        if shape is not None:
-            poison = np.full(int(np.prod(shape)) * inputs[0].itemsize, POISON, np.uint8).view(inputs[0].dtype)
-            buffers[f"out{i}"] = Buffer(device, poison.reshape(shape), shift, FENCE)
-            binding.bind_output(f"out{i}", *buffers[f"out{i}"].binding)
-    binding.synchronize_inputs()
-    return session, binding, buffers
-
-
-def run(device, op, inputs, shapes, **options):
-    session, binding, buffers = bind(device, op, inputs, shapes, **options)
-    session.run_with_iobinding(binding)
-    return [None if shape is None else buffers[f"out{i}"].read() for i, shape in enumerate(shapes)]
-
-
-def check(device, op, inputs, expected, wanted=None, **options):
-    """`expected` has, for each output, its value and the size of the terms that it was computed from."""
-    wanted = wanted or [True] * len(expected)
-    shapes = [value.shape if is_wanted else None for (value, _), is_wanted in zip(expected, wanted, strict=True)]
-    limits = ml_dtypes.finfo(inputs[0].dtype)
-    working_error = 1e-14 if limits.bits == 64 else 2e-6
-    results = run(device, op, inputs, shapes, **options)
-    for i, (result, (value, magnitude)) in enumerate(zip(results, expected, strict=True)):
-        if result is not None:
-            allowed = float(limits.eps) / 2 * abs(value) + working_error * magnitude + float(limits.smallest_subnormal)
-            wrong = ~(abs(wide(result) - value) <= allowed)
-            assert not wrong.any(), f"output {i} of {op}, {options}, is wrong at {np.argwhere(wrong)[:5].tolist()}"
-
-
 def subsets(count):
     return [wanted for wanted in itertools.product([True, False], repeat=count) if any(wanted)]
-
-
-def wide(array):
-    return np.asarray(array, np.float64)
-
-
-def randoms(dtype, *shapes):
-    generator = np.random.default_rng(0)
-    return [np.asarray(generator.random(shape) * 4 - 2).astype(dtype) for shape in shapes]
 
 
 def summed(terms, shape):
@@ -150,10 +51,6 @@ def added_by_row(terms, rows, count):
     places = (rows[:, None] * flat.shape[1] + np.arange(flat.shape[1])).ravel()
     shape = (count, *terms.shape[1:])
     return [np.bincount(places, values.ravel(), np.prod(shape)).reshape(shape) for values in (flat, abs(flat))]
-
-
-def offsets_of(lengths):
-    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
 
 
 ROWS = [(0, 3), (3, 0), (1, 1), (9001, 1), (5003, 2), (5003, 3), (5003, 4), (1500, 7), (999, 12), (301, 33), (130, 64)]
@@ -264,19 +161,6 @@ def test_random_broadcasts(device, dtype):
         small = tuple(size if generator.random() < 0.5 else 1 for size in large)
         check_products(device, dtype, large, small, 0)
         check_sum_to_shape(device, dtype, large, small, 0)
-
-
-def lengths_of(kind, rows):
-    """About `rows` rows in all."""
-    generator = np.random.default_rng(1)
-    return {
-        "even": lambda: generator.integers(0, 40, rows // 20),
-        "ones": lambda: np.ones(rows, np.int64),
-        "giant": lambda: np.array([rows]),
-        "skewed": lambda: np.array([3, 0, rows // 2, 1, rows // 7, *[2] * (rows // 8), rows // 30, 0]),
-        "sparse": lambda: np.bincount(generator.integers(0, 5, rows) ** 4, minlength=300),
-        "geometric": lambda: generator.permutation([rows >> shift for shift in range(1, 30)] + [1] * (rows // 50)),
-    }[kind]()
 
 
 def check_sequences(device, dtype, lengths, row_shape, shift=0):
@@ -415,15 +299,10 @@ def test_cuda_graph_replays_kernels_that_use_scratch(device_backend, op):
         "IndexAdd": [np.zeros(9000, np.int64), np.array(1)],
     }[op]
     capture = {"enable_cuda_graph": "1"}
-    session, binding, buffers = bind("cuda", op, [first, *others], [(1, 67)], provider_options=capture)
+    kernel = BoundKernel("cuda", op, [first, *others], [(1, 67)], provider_options=capture)
     for x in (first, second, first):
-        buffers["in0"].value.update_inplace(x.reshape(-1).view(np.uint8))
-        session.run_with_iobinding(binding)
-        assert buffers["out0"].read().tobytes() == run("cuda", op, [x, *others], [(1, 67)])[0].tobytes()
-
-
-def raises(op, message):
-    return pytest.raises(Exception, match=re.escape(f"{op} 'node': {message}"))
+        kernel.inputs[0].write(x)
+        assert kernel.run()[0].tobytes() == run("cuda", op, [x, *others], [(1, 67)])[0].tobytes()
 
 
 @pytest.mark.parametrize(("label", "advice"), [(2, ""), (-1, " Convert labels of -1 and 1 with (Y + 1) / 2.")])

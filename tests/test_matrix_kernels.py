@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.test_kernels import FENCE, FLOATS, Buffer, bind, wide
+from tests.kernel_harness import FLOATS, run, wide
 
 # Rows, columns and depth.
 SIZES = [
@@ -42,26 +42,9 @@ def integers(dtype, *shape):
     return np.random.default_rng(shape).integers(-1, 2, shape).astype(dtype)
 
 
-def bound(device, op, inputs, like, shift=0, **options):
-    """Like `bind`, with outputs of the types and shapes in `like`."""
-    shapes = [None if each is None else each.shape for each in like]
-    session, binding, buffers = bind(device, op, inputs, shapes, shift, **options)
-    for i, each in enumerate(like):
-        if each is not None:
-            buffers[f"out{i}"] = Buffer(device, np.full_like(each, 77), shift, FENCE)
-            binding.bind_output(f"out{i}", *buffers[f"out{i}"].binding)
-    binding.synchronize_inputs()
-    return session, binding, buffers
-
-
-def run(device, op, inputs, like, **options):
-    session, binding, buffers = bound(device, op, inputs, like, **options)
-    session.run_with_iobinding(binding)
-    return [None if each is None else buffers[f"out{i}"].read() for i, each in enumerate(like)]
-
-
 def check(device, op, inputs, expected, **options):
-    for found, each in zip(run(device, op, inputs, expected, **options), expected, strict=True):
+    shapes = [None if each is None else each.shape for each in expected]
+    for found, each in zip(run(device, op, inputs, shapes, **options), expected, strict=True):
         if each is not None:
             np.testing.assert_array_equal(wide(found), wide(each), err_msg=f"{op} {each.shape} {options}")
 
@@ -129,7 +112,7 @@ def test_linear_gradient_adds_to_indexed_rows(device_backend, dtype, count):
 
 def test_a_bad_index_is_named_or_gives_nan(device_backend, dtype):
     x, updates = integers(dtype, 2, 2), integers(wide_type(dtype), 2, 2)
-    arguments = device_backend, "LinearGrad", [x, x, updates, np.array([0, 2])], [updates, None]
+    arguments = device_backend, "LinearGrad", [x, x, updates, np.array([0, 2])], [updates.shape, None]
     if device_backend == "cuda":
         assert np.isnan(run(*arguments)[0]).all()
     else:
@@ -155,10 +138,9 @@ def test_embedding_gradient(device_backend, dtype):
 
 def test_bits_depend_on_neither_threads_nor_other_runs(device_backend, dtype):
     x, weight = (np.random.default_rng(0).normal(size=shape).astype(dtype) for shape in [(100, 300), (300, 140)])
-    like = [np.zeros((100, 140), dtype)]
 
     def product(threads):
-        return run(device_backend, "Linear", [x, weight], like, threads=threads)[0].tobytes()
+        return run(device_backend, "Linear", [x, weight], [(100, 140)], threads=threads)[0].tobytes()
 
     with ThreadPoolExecutor(3) as pool:
         assert len({product(1), product(3), *pool.map(product, [3] * 6)}) == 1
@@ -182,8 +164,6 @@ def test_many_weights_are_copied_by_one_node(device_backend, dtype, axis):
 @pytest.mark.parametrize("choice", ["baseline", "avx2"])
 def test_lesser_instruction_sets(device_backend, choice):
     """Each has tiles of its own size, and is chosen at load time."""
-    if choice == "avx2" and "avx512f" not in Path("/proc/cpuinfo").read_text():
-        pytest.skip("the other tests use AVX2 already")
     selection = "test_linear and cpu and not float16 and not indexed"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", selection]
     environment = {**os.environ, "ORT_OPS_CPU_ISA": choice}

@@ -1,14 +1,13 @@
 """The row and activation kernels on shapes that reach every path in them, against the float64 references."""
 
+from itertools import compress
+
 import ml_dtypes
 import numpy as np
 import pytest
 
-from ort_ops.graph import dtypes
-from ort_ops.graph.operator import INTERNAL_DOMAIN
-from ort_ops.graph.registry import OPERATORS
 from ort_ops.ops.seeded_dropout import draw_keys
-from tests.test_kernels import FENCE, FLOATS, POISON, Buffer, node_session
+from tests.kernel_harness import FLOATS, BoundKernel, reference, typed
 
 SHAPES = [(0, 4), (3, 1), (300, 2), (7, 10), (2, 3, 33), (37, 384), (5, 1029), (3, 4100), (2, 9001)]
 # Only a GPU has other paths for these: several blocks, teams of each size, and several rows for each team.
@@ -32,31 +31,12 @@ def shapes(device):
 
 def run(device, op, dtype, inputs, shift=0, wanted=None, threads=2, **attributes):
     """The kernel's outputs and the reference's."""
-    spec, float_type = OPERATORS[INTERNAL_DOMAIN, op], dtypes.parse(dtype)
-    inputs = [*inputs, *[None] * (len(spec.inputs) - len(inputs))]
-    typed = [
-        None if array is None else np.asarray(array).astype(port.allowed(float_type)[0].numpy())
-        for port, array in zip(spec.inputs, inputs, strict=True)
-    ]
-    exact = [a if a is None or a.dtype == np.int64 else a.astype(np.float64) for a in typed]
-    with np.errstate(all="ignore"):
-        expected = [np.asarray(each) for each in spec.reference(*exact, **{**spec.attributes, **attributes})]
-    wanted, types = wanted or (True,) * len(expected), tuple(a if a is None else a.dtype.name for a in typed)
-    session = node_session(device, op, types, wanted, tuple(attributes.items()), threads)
-    binding, buffers = session.io_binding(), {}
-    for i, array in enumerate(typed):
-        if array is not None:
-            buffers[f"in{i}"] = Buffer(device, array, shift)
-            binding.bind_input(f"in{i}", *buffers[f"in{i}"].binding)
-    indices = np.flatnonzero(wanted)
-    for i in indices:
-        kind = spec.outputs[i].allowed(float_type)[0].numpy()
-        poison = np.full(expected[i].size * kind.itemsize, POISON, np.uint8).view(kind).reshape(expected[i].shape)
-        buffers[f"out{i}"] = Buffer(device, poison, shift, FENCE)
-        binding.bind_output(f"out{i}", *buffers[f"out{i}"].binding)
-    binding.synchronize_inputs()
-    session.run_with_iobinding(binding)
-    return [buffers[f"out{i}"].read() for i in indices], [expected[i] for i in indices]
+    inputs = typed(op, dtype, inputs)
+    expected = reference(op, inputs, **attributes)
+    wanted = wanted or (True,) * len(expected)
+    shapes = [value.shape if is_wanted else None for value, is_wanted in zip(expected, wanted, strict=True)]
+    found = BoundKernel(device, op, inputs, shapes, shift, threads, **attributes).run()
+    return list(compress(found, wanted)), list(compress(expected, wanted))
 
 
 def check(device, op, dtype, inputs, *more, slack=30, **attributes):

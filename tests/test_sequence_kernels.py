@@ -10,7 +10,18 @@ from ort_ops.ops.sequence_pool import SEQUENCE_MAX_GRAD, SEQUENCE_POOL, SEQUENCE
 from ort_ops.ops.sequence_repeat import SEQUENCE_REPEAT, SEQUENCE_REPEAT_GRAD
 from ort_ops.ops.sequence_softmax import SEQUENCE_SOFTMAX, SEQUENCE_SOFTMAX_GRAD
 from tests import support
-from tests.test_kernels import FLOATS, bind, check, lengths_of, node_session, offsets_of, raises, randoms, run, wide
+from tests.kernel_harness import (
+    FLOATS,
+    BoundKernel,
+    check,
+    lengths_of,
+    node_session,
+    offsets_of,
+    raises,
+    randoms,
+    run,
+    wide,
+)
 
 KINDS = ["even", "ones", "giant", "skewed", "sparse", "geometric"]
 WIDTHS = [1, 2, 3, 8, 17, 33, 40, 41, 72, 257, 264]
@@ -191,11 +202,10 @@ def test_cuda_graph_replays_with_other_lengths(device_backend):
     first, second = np.array([0, 5, 300, 9000]), np.array([0, 8000, 8000, 9000])
     for op, inputs, shape, attributes in every_operator(first, 9000, 33):
         capture, position = {"enable_cuda_graph": "1"}, [each is first for each in inputs].index(True)
-        session, binding, buffers = bind("cuda", op, inputs, [shape], provider_options=capture, **attributes)
+        kernel = BoundKernel("cuda", op, inputs, [shape], provider_options=capture, **attributes)
         for inputs[position] in (first, second, first):
-            buffers[f"in{position}"].value.update_inplace(inputs[position].view(np.uint8))
-            session.run_with_iobinding(binding)
-            assert buffers["out0"].read().tobytes() == run("cuda", op, inputs, [shape], **attributes)[0].tobytes(), op
+            kernel.inputs[position].write(inputs[position])
+            assert kernel.run()[0].tobytes() == run("cuda", op, inputs, [shape], **attributes)[0].tobytes(), op
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from ort_ops.runtime.gpu import driver
-from tests.test_image_kernels import PADDED, bind, check, convolution_inputs, normal, reference
+from tests.kernel_harness import BoundKernel, reference, run
+from tests.test_image_kernels import PADDED, check, convolution_inputs, normal
 from tests.test_matrix_kernels import padded
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -82,8 +83,9 @@ def test_every_run_and_replay_gives_the_same_bits():
     *_, attributes = problem = CONVOLUTIONS["strided"]
     inputs, found = convolution_inputs("float32", *problem), set()
     for options in (None, {"enable_cuda_graph": "1"}):
-        run = bind("cuda", "Conv2dGrad", inputs, [x.shape for x in inputs[1:]], provider_options=options, **attributes)
-        found |= {b"".join(result.tobytes() for result in run()) for _ in range(10)}
+        shapes = [x.shape for x in inputs[1:]]
+        kernel = BoundKernel("cuda", "Conv2dGrad", inputs, shapes, provider_options=options, **attributes)
+        found |= {b"".join(result.tobytes() for result in kernel.run()) for _ in range(10)}
     assert len(found) == 1
 
 
@@ -91,7 +93,7 @@ def test_every_run_and_replay_gives_the_same_bits():
 def test_what_is_not_finite_spoils_its_own_row_or_column_alone(value):
     x, weight = normal("float32", 1001, 1004), normal("float32", 1004, 259)
     x[-1, -1] = x[5, 0] = weight[-1, -1] = weight[7, 3] = value
-    (y,) = bind("cuda", "Linear", [x, weight], [(1001, 259)])()
+    (y,) = run("cuda", "Linear", [x, weight], [(1001, 259)])
     np.testing.assert_array_equal(np.isfinite(y), np.isfinite(reference("Linear", [x, weight])[0]))
 
 
@@ -105,6 +107,6 @@ def test_each_result_keeps_its_digits_at_any_depth_and_scale(depth):
     random = np.random.default_rng(0)
     x = (random.random((4224, depth)) * 10 ** random.uniform(-15, 15, (4224, 1))).astype(np.float32)
     weight = (random.random((depth, 2048)) * 10 ** random.uniform(-15, 15, 2048)).astype(np.float32)
-    (y,) = bind("cuda", "Linear", [x, weight], [(4224, 2048)])()
+    (y,) = run("cuda", "Linear", [x, weight], [(4224, 2048)])
     errors = y / (x.astype(np.float64) @ weight) - 1
     assert abs(errors.mean()) < 3e-7 and abs(errors).max() < 3e-6
