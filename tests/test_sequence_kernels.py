@@ -1,5 +1,7 @@
 """The kernels of SequencePool, SequenceSoftmax and SequenceRepeat, on lengths and widths that reach every path."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -195,6 +197,21 @@ def test_same_bits_on_every_run_and_thread_count(device):
             run(device, op, inputs, [shape], threads=threads, **attributes)[0].tobytes() for threads in (1, 2, 5)
         }
         assert len(results) == 1, op
+
+
+def test_concurrent_runs_with_tiles_of_different_sizes(device):
+    """On CUDA these share a kernel, and each asks for another amount of shared memory, beyond 32 KiB."""
+    inputs = randoms(np.float32, *((9, width) for width in (32, 35, 37, 40)))
+    kernels = [BoundKernel(device, "SequencePool", [x, np.array([0, 9])], [x[:1].shape], mode="max") for x in inputs]
+
+    def run_often(kernel):
+        for _ in range(500):
+            kernel.session.run_with_iobinding(kernel.binding)
+
+    with ThreadPoolExecutor(len(kernels)) as pool:
+        list(pool.map(run_often, kernels))
+    for x, kernel in zip(inputs, kernels, strict=True):
+        np.testing.assert_array_equal(kernel.outputs[0].read()[0], x.max(0))
 
 
 @pytest.mark.parametrize("device_backend", ["cuda"], indirect=True)

@@ -32,8 +32,7 @@ class SideStream {
   static Lane& lane_of(cudaStream_t main) {
     static std::mutex mutex;
     static auto& lanes = *new std::map<std::pair<int, cudaStream_t>, Lane>;
-    int device = 0;
-    Cuda::check_cuda(cudaGetDevice(&device));
+    const int device = Cuda::device();
     const std::lock_guard lock(mutex);
     return lanes[{device, main}];
   }

@@ -29,10 +29,12 @@ class Cuda final : public Call {
   }
 
   cudaStream_t stream() const { return stream_; }
+  bool is_capturing() const;
   // Later work goes to this stream, which the caller must order with the node's. Scratch stays tied to the node's.
   void switch_to(cudaStream_t stream) { stream_ = stream; }
   static void check_cuda(cudaError_t error);
 
+  static int device();
   static int processors() { return attribute(cudaDevAttrMultiProcessorCount); }
   static int generation() { return attribute(cudaDevAttrComputeCapabilityMajor); }
 
