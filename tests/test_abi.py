@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -10,7 +9,8 @@ import pytest
 
 import ort_ops
 
-OUR_HEADER = Path(__file__).parents[1] / "kernels" / "common" / "ort_api.h"
+KERNELS = Path(__file__).parents[1] / "kernels"
+OUR_HEADER = KERNELS / "common" / "ort_api.h"
 TABLES = {"Allocator": "OrtAllocator", "Api": "OrtApi", "ApiBase": "OrtApiBase", "CustomOp": "OrtCustomOp"}
 ENUMS = {
     "AllocatorType": "OrtAllocatorType",
@@ -54,6 +54,12 @@ template <class R, class... A> struct Translate<R(A...) noexcept> : Translate<R(
 """
 
 
+def compiler_errors(source, *options):
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", f"-I{KERNELS}", *options, "-xc++", "-"]
+    result = subprocess.run(command, input=source, capture_output=True, text=True)
+    return result.stderr if result.returncode else ""
+
+
 def body_of(header, name):
     return re.search(rf"(?:struct|enum class) {name}\b[^;{{]*{{(.*?)}};", header, re.S)[1]
 
@@ -91,9 +97,7 @@ def compile_errors():
         lines = [header.replace("#pragma once", ""), PRELUDE]
         lines += [f"template <> struct Translate<{a}> {{ using type = {b}; }};" for a, b in (TABLES | ENUMS).items()]
         lines += [f'static_assert({condition}, "{condition}");' for condition in assertions(header, version)]
-        command = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", f"-I{official.parent}", "-xc++", "-"]
-        result = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
-        return result.stderr if result.returncode else ""
+        return compiler_errors("\n".join(lines), "-fsyntax-only", f"-I{official.parent}")
 
     return run
 
@@ -112,12 +116,12 @@ def test_a_wrong_declaration_is_noticed(compile_errors, right, wrong, culprit):
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"])
 def test_library_stands_alone(backend):
-    if not (shutil.which("nm") and shutil.which("readelf")):
-        pytest.skip("needs nm and readelf")
     try:
         path = ort_ops.library_path(backend)
     except ort_ops.Error as error:
-        pytest.skip(str(error))
+        if backend == "cpu":
+            raise
+        pytest.skip(f"cuda: {error}")
     exported = subprocess.check_output(["nm", "--dynamic", "--defined-only", path], text=True)
     names = [line.split()[-1] for line in exported.splitlines()]
     assert [name for name in names if backend == "cpu" or not name.startswith("OrtOpsPool")] == ["RegisterCustomOps"]

@@ -3,7 +3,9 @@
 #include <array>
 #include <map>
 #include <mutex>
+#include <set>
 
+#include "common/lru_cache.h"
 #include "conv2d/cudnn_api.cuh"
 
 namespace ort_ops::cudnn {
@@ -162,7 +164,7 @@ std::vector<Descriptor> suggestions(const Descriptor& graph, HeuristicsMode mode
 }
 
 // Null if there is none.
-std::unique_ptr<Plan> make_plan(void* handle, const Problem& problem) {
+std::shared_ptr<Plan> make_plan(void* handle, const Problem& problem) {
   Descriptor operation = problem.operation(), graph(Kind::kGraph);
   if (!operation.finalize()) return nullptr;
   if (!graph.set(kGraphOperations, operation).set(kGraphHandle, Type::kHandle, handle).finalize()) return nullptr;
@@ -173,7 +175,7 @@ std::unique_ptr<Plan> make_plan(void* handle, const Problem& problem) {
       plan.descriptor.set(kPlanHandle, Type::kHandle, handle).set(kPlanConfiguration, configuration);
       if (!plan.descriptor.finalize()) continue;
       plan.descriptor.get(kPlanWorkspace, Type::kInt64, &plan.workspace);
-      if (plan.workspace <= problem.workspace_limit()) return std::make_unique<Plan>(std::move(plan));
+      if (plan.workspace <= problem.workspace_limit()) return std::make_shared<Plan>(std::move(plan));
     }
   }
   return nullptr;
@@ -181,27 +183,28 @@ std::unique_ptr<Plan> make_plan(void* handle, const Problem& problem) {
 
 // Neither a handle nor a plan may be used by two threads at once. Never destroyed: CUDA may be gone by then.
 struct Shared {
+  static constexpr size_t kMostPlans = 4096;
+
   std::mutex mutex;
   std::map<int, void*> handles;  // by device
-  std::map<Integers, std::unique_ptr<Plan>> plans;
+  LruCache<Integers, std::shared_ptr<Plan>> plans{kMostPlans};
+  std::set<std::shared_ptr<Plan>> captured;  // kept for good, since a CUDA graph may rely on what its plans own
 };
 
 }  // namespace
 
 bool run(Cuda& call, const Convolution& conv, Result result, const Tensors& tensors) {
   const Problem problem{conv, result, tensors.type};
-  int device = 0;
-  Cuda::check_cuda(cudaGetDevice(&device));
+  const int device = Cuda::device();
 
   static Shared& shared = *new Shared;
   const std::lock_guard lock(shared.mutex);
   void*& handle = shared.handles[device];
   if (!handle) check(api().create_handle(&handle));
   check(api().set_stream(handle, call.stream()));
-  const Integers key = problem.key(device);
-  auto known = shared.plans.find(key);
-  if (known == shared.plans.end()) known = shared.plans.emplace(key, make_plan(handle, problem)).first;
-  if (!known->second) return false;
+  const auto& plan = shared.plans.get(problem.key(device), [&] { return make_plan(handle, problem); });
+  if (!plan) return false;
+  if (call.is_capturing()) shared.captured.insert(plan);
 
   // Some engines assume aligned tensors whatever they are told, so any other goes through a copy.
   const void* given[] = {tensors.image, tensors.filter, tensors.output};
@@ -215,13 +218,12 @@ bool run(Cuda& call, const Convolution& conv, Result result, const Tensors& tens
     if (!is_aligned && i != int(result)) copy(i, given[i], pointers[i]);
   }
 
-  const Plan& plan = *known->second;
   Descriptor arguments(Kind::kArguments);
   arguments.set(kArgumentIds, Integers{kImageId, kFilterId, kOutputId})
       .set(kArgumentPointers, Type::kPointer, pointers, std::size(pointers))
-      .set(kArgumentWorkspace, Type::kPointer, call.scratch<char>(plan.workspace))
+      .set(kArgumentWorkspace, Type::kPointer, call.scratch<char>(plan->workspace))
       .finish();
-  check(api().execute(handle, plan.descriptor.address(), arguments.address()));
+  check(api().execute(handle, plan->descriptor.address(), arguments.address()));
   if (const int i = int(result); pointers[i] != given[i]) copy(i, pointers[i], given[i]);
   return true;
 }

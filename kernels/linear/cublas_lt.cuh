@@ -10,7 +10,8 @@
 #include <optional>
 
 #include "common/cuda/device.cuh"
-#include "common/cuda/shared_library.cuh"
+#include "common/lru_cache.h"
+#include "linear/cublas_lt_api.cuh"
 
 namespace ort_ops::cuda::lt {
 
@@ -26,45 +27,6 @@ struct ProductData {
   const void *left, *right;
   void* out;
   const void *addend, *bias;  // of the type of `out`; the addend has its layout, and may be it
-};
-
-// The parts of cuBLASLt's interface that we call.
-constexpr int kNotSupported = 15;
-constexpr int kComputeFloat = 68, kComputeDouble = 70, kComputeTf32 = 77;
-constexpr int kTransposeA = 3, kTransposeB = 4, kEpilogue = 7, kBiasPointer = 8, kAddBias = 4;
-constexpr int kMostWorkspace = 1, kReductions = 3, kReduceInComputeType = 2;
-constexpr int kAlignments[] = {5, 6, 7, 8};  // of A, B, C and D
-
-struct Choice {
-  uint64_t algorithm[8];
-  size_t workspace_bytes;
-  int status;
-  float waves;
-  int reserved[4];
-};
-
-struct Api {
-  using Destroy = int (*)(void*);
-  using Set = int (*)(void*, int attribute, const void*, size_t);
-
-  SharedLibrary library{"libcublasLt.so.13", "libcublasLt.so.12"};
-  int (*create)(void**) = library["cublasLtCreate"];
-  const char* (*describe_status)(int) = library["cublasLtGetStatusString"];
-  int (*create_operation)(void**, int compute_type, int scale_type) = library["cublasLtMatmulDescCreate"];
-  int (*create_layout)(void**, int type, uint64_t rows, uint64_t columns,
-                       int64_t stride) = library["cublasLtMatrixLayoutCreate"];
-  int (*create_preference)(void**) = library["cublasLtMatmulPreferenceCreate"];
-  Set set_operation = library["cublasLtMatmulDescSetAttribute"];
-  Set set_preference = library["cublasLtMatmulPreferenceSetAttribute"];
-  Destroy destroy_operation = library["cublasLtMatmulDescDestroy"];
-  Destroy destroy_layout = library["cublasLtMatrixLayoutDestroy"];
-  Destroy destroy_preference = library["cublasLtMatmulPreferenceDestroy"];
-  int (*choose)(void* handle, void* operation, void* a, void* b, void* c, void* d, void* preference, int wanted,
-                Choice*, int* found) = library["cublasLtMatmulAlgoGetHeuristic"];
-  int (*multiply)(void* handle, void* operation, const void* alpha, const void* a, void* a_layout, const void* b,
-                  void* b_layout, const void* beta, const void* c, void* c_layout, void* d, void* d_layout,
-                  const void* algorithm, void* workspace, size_t workspace_bytes,
-                  cudaStream_t) = library["cublasLtMatmul"];
 };
 
 inline const Api& api() {
@@ -167,10 +129,9 @@ inline Plan plan_for(const ProductForm& form, const Description& product, bool h
   using Key = std::array<int64_t, 14>;
   static std::mutex mutex;
   static auto& handles = *new std::map<int, void*>;
-  static auto& plans = *new std::map<Key, Plan>;
+  static auto& plans = *new LruCache<Key, Plan>(kMostPlans);
 
-  int device = 0;
-  Cuda::check_cuda(cudaGetDevice(&device));
+  const int device = Cuda::device();
   const Key key{form.rows,
                 form.columns,
                 form.depth,
@@ -186,12 +147,11 @@ inline Plan plan_for(const ProductForm& form, const Description& product, bool h
                 alignment,
                 device};
   const std::lock_guard lock(mutex);
-  if (const auto known = plans.find(key); known != plans.end()) return known->second;
-  void*& handle = handles[device];
-  if (!handle) check(api().create(&handle));
-  if (plans.size() == kMostPlans) plans.clear();
-  const Plan plan{handle, choose(handle, product, alignment, workspace_for(form))};
-  return plans[key] = plan;
+  return plans.get(key, [&] {
+    void*& handle = handles[device];
+    if (!handle) check(api().create(&handle));
+    return Plan{handle, choose(handle, product, alignment, workspace_for(form))};
+  });
 }
 
 // Returns false, having done nothing, if cuBLASLt has no algorithm.
