@@ -1,4 +1,5 @@
 // The part of cuDNN 9's graph API that we call. Its enumerations are passed as int.
+// tests/test_nvidia_abi.py checks every value and signature here against the official header.
 #pragma once
 
 #include <cuda_runtime.h>
