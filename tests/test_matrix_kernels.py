@@ -146,6 +146,14 @@ def test_bits_depend_on_neither_threads_nor_other_runs(device_backend, dtype):
         assert len({product(1), product(3), *pool.map(product, [3] * 6)}) == 1
 
 
+@pytest.mark.parametrize("device_backend", ["cpu"], indirect=True)
+def test_a_weight_gradient_over_a_million_rows_is_accurate(device_backend):
+    """Equal terms round the same way every time. On CUDA, cuBLASLt decides the order of the additions."""
+    x = np.full((1_000_000, 3), np.float32([0.1, 0.3, 0.7]))
+    d_weight, _ = run(device_backend, "LinearGrad", [np.ones((len(x), 1), np.float32), x], [(3, 1), None])
+    np.testing.assert_allclose(d_weight[:, 0], len(x) * wide(x[0]), rtol=1e-5)
+
+
 @pytest.mark.parametrize("axis", [0, -1])
 def test_many_weights_are_copied_by_one_node(device_backend, dtype, axis):
     shapes = [(3, 5), (0, 4), (701, 12), (2, 4100), (67001,)] + [(4,)] * 30

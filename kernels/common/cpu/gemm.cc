@@ -121,7 +121,6 @@ void gemm(ProductSize size, Factor<A> left, Factor<A> right, Product<A> out) {
 
 template <class A>
 void gemm(Cpu& call, ProductSize size, Factor<A> left, Factor<A> right, Product<A> out) {
-  if (size.rows == 0 || size.columns == 0) return;
   const ProductSize task = task_size(size, tile_kernel<A>().width / 2, left.transposed);
   const int64_t bands = ceil_div(size.rows, task.rows), strips = ceil_div(size.columns, task.columns);
   call.parallel_for(bands * strips, Cpu::kTaskSize, [&](int64_t first, int64_t last) {

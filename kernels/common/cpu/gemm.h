@@ -41,7 +41,7 @@ struct Product {
 template <class A>
 void gemm(ProductSize size, Factor<A> left, Factor<A> right, Product<A> out);
 
-// On the session's threads.
+// On the session's threads, for a product that is not empty.
 template <class A>
 void gemm(Cpu& call, ProductSize size, Factor<A> left, Factor<A> right, Product<A> out);
 
