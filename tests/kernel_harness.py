@@ -49,13 +49,20 @@ def new_session(device, nodes, inputs, outputs, threads=2, library=None, **provi
     return ort.InferenceSession(model.SerializeToString(), options, providers=providers, enable_fallback=False)
 
 
-@functools.lru_cache(32)  # each CUDA session holds tens of megabytes
-def node_session(device, op, input_types, wanted, attributes=(), threads=2, library=None, **provider_options):
+def new_node_session(device, op, input_types, wanted, attributes=(), threads=2, library=None, **provider_options):
     inputs = [f"in{i}" if dtype else "" for i, dtype in enumerate(input_types)]
     outputs = [f"out{i}" if is_wanted else "" for i, is_wanted in enumerate(wanted)]
     node = helper.make_node(op, inputs, outputs, name="node", domain=SPECS[op].domain, **dict(attributes))
     types = {name: dtype for name, dtype in zip(inputs, input_types, strict=True) if name}
     return new_session(device, [node], types, filter(None, outputs), threads, library, **provider_options)
+
+
+# Each CUDA session holds tens of megabytes.
+SESSIONS = {device: functools.lru_cache(count)(new_node_session) for device, count in [("cpu", 64), ("cuda", 32)]}
+
+
+def node_session(device, *arguments, **provider_options):
+    return SESSIONS[device](device, *arguments, **provider_options)
 
 
 def port_type(ports, index, dtype):
@@ -90,7 +97,10 @@ class Buffer:
 
 
 class BoundKernel:
-    """A node with its inputs, and outputs of these shapes. None stands for an omitted input or output."""
+    """A node with its inputs, and outputs of these shapes. None stands for an omitted input or output.
+
+    `shift` misaligns all tensors by so many elements. The name of one, such as "in0", misaligns that one alone.
+    """
 
     def __init__(
         self, device, op, inputs, shapes, shift=0, threads=2, library=None, provider_options=None, **attributes
@@ -99,15 +109,16 @@ class BoundKernel:
         wanted = tuple(shape is not None for shape in shapes)
         frozen = tuple((name, tuple(value) if isinstance(value, list) else value) for name, value in attributes.items())
         self.session = node_session(device, op, types, wanted, frozen, threads, library, **(provider_options or {}))
+        shift_of = (lambda name: int(name == shift)) if isinstance(shift, str) else (lambda _: shift)
         self.binding, self.inputs, self.outputs = self.session.io_binding(), [None] * len(inputs), [None] * len(shapes)
         for i, array in enumerate(inputs):
             if array is not None:
                 place = "cpu" if (op, i) in HOST_INPUTS else device
-                self.inputs[i] = Buffer(place, array.dtype, array.shape, shift, array)
+                self.inputs[i] = Buffer(place, array.dtype, array.shape, shift_of(f"in{i}"), array)
                 self.binding.bind_input(f"in{i}", *self.inputs[i].binding)
         for i, shape in enumerate(shapes):
             if shape is not None:
-                self.outputs[i] = Buffer(device, port_type(SPECS[op].outputs, i, types[0]), shape, shift)
+                self.outputs[i] = Buffer(device, port_type(SPECS[op].outputs, i, types[0]), shape, shift_of(f"out{i}"))
                 self.binding.bind_output(f"out{i}", *self.outputs[i].binding)
         self.binding.synchronize_inputs()
 

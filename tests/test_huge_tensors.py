@@ -7,7 +7,7 @@ from ort_ops.graph.registry import OPERATORS
 from ort_ops.runtime import backends
 
 if problem := backends.problem("cuda"):
-    pytest.skip(problem, allow_module_level=True)
+    pytest.skip(f"cuda: {problem}", allow_module_level=True)
 torch = pytest.importorskip("torch")
 if not torch.cuda.is_available() or torch.cuda.mem_get_info()[0] < 24e9:
     pytest.skip("needs PyTorch with CUDA, and 24 GB of free GPU memory", allow_module_level=True)

@@ -15,7 +15,8 @@ bool suits(const Convolution& conv, const T* outputs) {
   const auto fits = [](const Slide& s) { return s.dilation == 1 && s.stride <= kMostStride && s.taps <= kMostTaps; };
   if (!fits(conv.windows.down) || !fits(conv.windows.across) || conv.groups > 1 || conv.channels > kMostChannels)
     return false;
-  if (conv.depth() > kMostDepth || conv.filters % kPackSize<T> || conv.filters > kMostFilters) return false;
+  static_assert(kMostChannels * kMostTaps * kMostTaps <= kMostDepth);
+  if (conv.filters % kPackSize<T> || conv.filters > kMostFilters) return false;
   if (!is_aligned(outputs) || (sizeof(T) == 4 && !conv.tf32)) return false;
   cudaFuncAttributes compiled;
   Cuda::check_cuda(cudaFuncGetAttributes(&compiled, sum_over_squares<T>));
