@@ -35,6 +35,7 @@ KEYS = "keys must be 16 integers"
             for keys in ([1], [-1] * 16, [2**29] * 16)
         ),
         ("BatchNormGrad", [Q], {"training": 1}, "X is required"),
+        ("Conv2d", [PIXEL, PIXEL], {"strides": 1}, "strides is [], but needs 2 entries"),
         ("Conv2d", [PIXEL, PIXEL], {"strides": [1]}, "strides is [1], but needs 2 entries"),
         ("Conv2d", [PIXEL, PIXEL], {"strides": [1, 2**28 + 1]}, f"strides is [1, {2**28 + 1}], but needs"),
         ("Conv2d", [PIXEL, PIXEL], {"group": 2}, "W has shape [1, 1, 1, 1], which does not fit 1 channels"),

@@ -130,6 +130,13 @@ def test_degenerate_shapes(device, family, dtype, library_for):
     check_shapes(device, dtype, cases, library_for)
 
 
+def with_fewer_outputs(spec, shapes):
+    if spec.repeats:
+        return [[*shapes[:-1], None]]
+    choices = ([shape, None] if port.optional else [shape] for shape, port in zip(shapes, spec.outputs, strict=True))
+    return [some for some in itertools.product(*choices) if 0 < some.count(None) < len(some)]
+
+
 OTHER_PATHS = [
     (families.attention, {"size": 5}),
     (families.convolution, {"channels": 3, "tf32": 1}),
@@ -143,16 +150,12 @@ OTHER_PATHS = [
 def test_one_tensor_that_is_misaligned_or_unwanted(device, family, axes, dtype):
     """The sizes are whole packs, so that the odd tensor alone decides which kernel runs."""
     for call in family(**{**dict.fromkeys(usual_sizes(family), 8), **axes}):
-        inputs, ports = typed(call.op, dtype, call.inputs), SPECS[call.op].outputs
+        inputs = typed(call.op, dtype, call.inputs)
         expected = reference(call.op, inputs, **call.attributes)
         shapes = [value.shape for value in expected]
         names = [f"in{i}" for i, array in enumerate(inputs) if array is not None]
         variants = [(shapes, name) for name in [*names, *(f"out{i}" for i in range(len(shapes)))]]
-        choices = itertools.product(*([True, False] if port.optional else [True] for port in ports))
-        for wanted in filter(any, list(choices)[1:]):
-            variants.append(
-                ([shape if is_wanted else None for shape, is_wanted in zip(shapes, wanted, strict=True)], 0)
-            )
+        variants += [(some, 0) for some in with_fewer_outputs(SPECS[call.op], shapes)]
         for some, shift in variants:
             found = run(device, call.op, inputs, some, shift, threads=1, **call.attributes)
             assert_right(call, dtype, found, expected, f"{call.op} {call.attributes} to {some}, misaligning {shift}")

@@ -1,5 +1,7 @@
 """The CUDA kernels' block sizes and switches. Each function gives rows, from a way to open a source file."""
 
+import functools
+
 from tests.thresholds import families as f
 from tests.thresholds.shapes import at, doublings, near, past
 
@@ -14,14 +16,8 @@ def block_sizes(source):
 
 def loops(source, size):
     (pack, warp, threads), dropout = block_sizes(source), source("seeded_dropout/cuda.cu")
-    slots = source("common/cuda/map.cuh").kMapSlots
-    for length in {
-        pack,
-        pack << dropout.kDropoutThreadsLog2,
-        threads * pack,
-        slots * threads * pack,
-        dropout.kDropoutSpan,
-    }:
+    tile = source("common/cuda/map.cuh").kMapSlots * threads * pack
+    for length in {pack, pack << dropout.kDropoutThreadsLog2, threads * pack, tile, dropout.kDropoutSpan}:
         yield at(f.elementwise, size=near(length))
     yield at(f.broadcasts, outer=2, n=near(pack), post=[1, *near(pack)])
     yield at(f.broadcasts, pre=1, post=near(warp * pack))
@@ -41,18 +37,13 @@ def loops(source, size):
 def tensor_lists(source, size):
     copies, squares = source("weight_copies/cuda.cu"), source("sum_of_squares/cuda.cu")
     updates = source("weight_updates/cuda.cu")
-    for block in (
-        4 * updates.kUpdateThreads,
-        updates.kUpdateBlockSize,
-        copies.kCopyBlockSize,
-        squares.kSquareBlockSize,
-    ):
+    blocks = [updates.kUpdateBlockSize, copies.kCopyBlockSize, squares.kSquareBlockSize]
+    for block in (4 * updates.kUpdateThreads, *blocks):
         yield at(f.tensor_lists, rows=1, width=[*near(block), block + 4], tensors=1)
     yield at(f.tensor_lists, rows=700, width=[7, 12])
     if size == 4:
-        yield at(
-            f.tensor_lists, "SumOfSquares", rows=1, width=past(squares.kSquareBlockSize << squares.kSquareThreadsLog2)
-        )
+        widths = past(squares.kSquareBlockSize << squares.kSquareThreadsLog2)
+        yield at(f.tensor_lists, "SumOfSquares", rows=1, width=widths, tensors=1)
         room = source("common/cuda/tensor_list.cuh").after("kCapacity = ")
         # The words that describe a tensor, its first block's number included, and the tensors in a repetition.
         for op, words, parts in [
@@ -112,7 +103,7 @@ def rows(source, size):
     yield at(f.softmax, rows=past(launch.kBusyThreads // 8 - 1), width=32 * pack + 1)
 
     held, norm = source("row_norm/held.cuh"), source("row_norm/cuda.cu")
-    for each in (norm.after("width <= 1") + 10, held.kMostHeld):
+    for each in (norm.after("kernel = width <= "), held.kMostHeld):
         yield at(f.row_norm, rows=9, width=doublings(each, each * held.kHeldThreads, 4))
     yield at(f.row_norm, width=doublings(4, 4 * held.kHeldThreads) + near(1 << norm.kFoldColumnsLog2 - 1))
     folded = (norm.kFoldThreads >> norm.kFoldColumnsLog2) * source("common/cuda/fold.cuh").kLoadsAtOnce
@@ -127,9 +118,8 @@ def images(source, size):
     part, wave = columns.kFewestRows * turn, PROCESSORS * columns.kMostResident
     yield at(f.batch_norm, rows=near(turn) + near(part), channels=[widest - 1, widest * pack])
     yield at(f.batch_norm, rows=3 * part + 1, channels=widths)
-    yield at(
-        f.batch_norm, rows=near(source("batch_norm/cuda.cu").kFinishThreads * part) + past(wave * part), channels=15
-    )
+    heights = near(source("batch_norm/cuda.cu").kFinishThreads * part) + past(wave * part)
+    yield at(f.batch_norm, rows=heights, channels=widest - 1)
     if size == 4:
         yield at(f.batch_norm, "BatchStatistics", rows=[wave * columns.kMostRows * turn + 1], channels=[9])
     yield at(f.max_pool, height=9, width=10, channels=widths)
@@ -219,16 +209,13 @@ def attention(source, size):
 
 
 def sequence_sums(source, size):
-    (pack, warp, threads), teams = block_sizes(source), source("common/cuda/sum_segments.cu")
-    capacity, tiny = (
-        source("common/cuda/segment_summer.cuh").kSegmentThreads * pack,
-        source("sequence_expand/operator.h").kTinyRows,
-    )
+    (pack, warp, _), teams = block_sizes(source), source("common/cuda/sum_segments.cu")
+    capacity = source("common/cuda/segment_summer.cuh").kSegmentThreads * pack
+    tiny = source("sequence_expand/operator.h").kTinyRows
     widths = [*near(pack), pack // 2, *near(capacity), capacity + pack, capacity // pack + 1, capacity // 2 + 1]
     yield at(f.sequence_sums, length=tiny + 1, width=widths)
-    yield at(
-        f.sequence_sums, count=70, length=near(tiny) + near(teams.kMeanSteps * 3 // 2), width=[1, pack, 64 // size]
-    )
+    lengths = near(tiny) + near(teams.kMeanSteps * 3 // 2)
+    yield at(f.sequence_sums, count=70, length=lengths, width=[1, pack, 64 // size])
     yield at(f.sequence_sums, length=near(teams.kMeanSteps * warp + teams.kMeanSteps // 2), width=pack)
     chunk = teams.kChunkSteps * 8
     outliers = near(teams.kMostTeamSteps) + near(chunk) + near(2 * chunk)
@@ -239,33 +226,26 @@ def sequence_sums(source, size):
     yield at(f.sequence_sums, length=past(choice.after("return mean_rows >= ") - 1), width=1)
     yield at(f.sequence_sums, width=past(choice.after("in_halves && row_bytes >= ") // size - pack, pack))
 
-    copying, few = source("common/cuda/expand_segments.cu"), source("sequence_pool/cuda_gradients.cu")
-    step = threads * pack
+
+def sequence_expand(source, size):
+    (pack, warp, threads), copying = block_sizes(source), source("common/cuda/expand_segments.cu")
+    step, choice = threads * pack, source("sequence_pool/cuda_gradients.cu")
     yield at(f.sequence_sums, count=near(threads) + near(step), length=[1, 2 * warp + 1], width=1)
     yield at(f.sequence_sums, width=near(step))
-    yield at(f.sequence_sums, "SequenceExpand", count=past(few.kFewElements // 4), length=[4], width=1)
-    length = few.after("(in_halves ? ") if size == 2 else few.after("256 : ")
-    yield at(
-        f.sequence_sums, "SequenceExpand", count=[few.kFewElements // (length - 2)], length=past(length - 1), width=1
-    )
-    count = few.after("segments.count < ")
-    yield at(f.sequence_sums, "SequenceExpand", count=past(count - 1), length=[few.kFewElements // count], width=[3])
+
+    expand, few = functools.partial(at, f.sequence_sums, "SequenceExpand"), choice.kFewElements
+    length, count = choice.after("(in_halves ? " if size == 2 else "256 : "), choice.after("segments.count < ")
+    yield expand(count=past(few // 4), length=[4], width=1)
+    yield expand(count=[few // (length - 2)], length=past(length - 1), width=1)
+    yield expand(count=past(count - 1), length=[few // count], width=[3])
     # A block takes a step more for each so many elements. The cap depends on the width.
-    elements, scalar_steps = (
-        step * copying.kEnoughExpandBlocks,
-        min(copying.kMostSmallUnitSteps, copying.kMostTileRows // 512),
-    )
-    for steps, widths in [(1, [3, pack]), (copying.kExpandSlots - 1, [1, 11]), (copying.kMostExpandSteps, [pack])]:
-        for width in widths:
-            yield at(
-                f.sequence_sums,
-                "SequenceExpand",
-                count=[1000],
-                length=[steps * elements // width // 999],
-                width=[width],
-            )
+    elements = step * copying.kEnoughExpandBlocks
+    beyond = [(1, 3), (1, pack), (copying.kExpandSlots - 1, 1), (copying.kExpandSlots - 1, 11)]
+    beyond.append((copying.kMostExpandSteps, pack))
     if size == 8:
-        yield at(f.sequence_sums, "SequenceExpand", count=[1000], length=[scalar_steps * elements // 999], width=1)
+        beyond.append((min(copying.kMostSmallUnitSteps, copying.kMostTileRows // step), 1))
+    for steps, width in beyond:
+        yield expand(count=[1000], length=[steps * elements // width // 999], width=[width])
 
 
 def sequence_tiles(source, size):
@@ -299,9 +279,8 @@ def sequence_repeat(source, size):
     yield at(f.sequence_repeat, length=near(warp // 2) + near(repeat.kRepeatThreads) + near(step), width=[1, pack])
     yield at(f.sequence_repeat, count=near(plan.kCountStep) + near(2 * plan.kCountStep))
     yield at(f.sequence_repeat, count=[1], length=past(repeat.kLongUnits - 1), width=1, copies=[2])
-    yield at(
-        f.sequence_repeat, count=[repeat.kEnoughBlocks], length=past(repeat.kRepeatThreads), width=[pack], copies=1
-    )
+    lengths = past(repeat.kRepeatThreads)
+    yield at(f.sequence_repeat, count=[repeat.kEnoughBlocks], length=lengths, width=[pack], copies=1)
     if size == 8:
         lengths = [repeat.kMostSteps * repeat.kRepeatThreads + 1]
         yield at(f.sequence_repeat, count=[repeat.kEnoughBlocks], length=lengths, width=1, copies=[2])
@@ -312,9 +291,8 @@ def index_add(source, size):
     (pack, warp, _), few, sort = block_sizes(source), source("index_add/few_updates.cuh"), source("index_add/cuda.cu")
     many = few.kMostUpdates
     yield at(f.index_add, count=near(3 * warp), width=near(few.kTileWidth))
-    yield at(
-        f.index_add, count=near(few.kSortThreads) + near(many) + near(many + sort.kFewestSpanItems) + near(2 * many)
-    )
+    for count in (few.kSortThreads, many, many + sort.kFewestSpanItems, 2 * many):
+        yield at(f.index_add, count=near(count))
     yield at(f.index_add, count=many + 1, rows=near(sort.kDigits) + near(sort.kDigits**2), width=[pack, 3])
     yield at(f.index_add, rows=past(PROCESSORS * few.kSortThreads), width=pack)
     yield at(f.index_add, "IndexAdd", count=past(sort.kMostSpans * sort.kFewestSpanItems), rows=[300], width=1)
@@ -322,5 +300,5 @@ def index_add(source, size):
 
 TABLES = [
     loops, tensor_lists, sums, rows, images, convolutions, products, split_products, attention, sequence_sums,
-    sequence_tiles, sequence_repeat, index_add,
+    sequence_expand, sequence_tiles, sequence_repeat, index_add,
 ]  # fmt: skip

@@ -10,7 +10,7 @@ HUGE = 70_001  # beyond what 16 bits, or a CUDA grid's second axis, can count
 class Row(NamedTuple):
     family: Any
     only: str | None  # one operator, where the others would take long and have no such threshold
-    axes: dict  # a list holds the sizes to try
+    axes: dict  # a list holds the sizes to try, and keeps its axis from being set to 1
 
 
 def at(family, only=None, **axes):
