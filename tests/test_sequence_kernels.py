@@ -1,5 +1,7 @@
 """The kernels of SequencePool, SequenceSoftmax and SequenceRepeat, on lengths and widths that reach every path."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,7 +12,18 @@ from ort_ops.ops.sequence_pool import SEQUENCE_MAX_GRAD, SEQUENCE_POOL, SEQUENCE
 from ort_ops.ops.sequence_repeat import SEQUENCE_REPEAT, SEQUENCE_REPEAT_GRAD
 from ort_ops.ops.sequence_softmax import SEQUENCE_SOFTMAX, SEQUENCE_SOFTMAX_GRAD
 from tests import support
-from tests.test_kernels import FLOATS, bind, check, lengths_of, node_session, offsets_of, raises, randoms, run, wide
+from tests.kernel_harness import (
+    FLOATS,
+    BoundKernel,
+    check,
+    lengths_of,
+    node_session,
+    offsets_of,
+    raises,
+    randoms,
+    run,
+    wide,
+)
 
 KINDS = ["even", "ones", "giant", "skewed", "sparse", "geometric"]
 WIDTHS = [1, 2, 3, 8, 17, 33, 40, 41, 72, 257, 264]
@@ -186,16 +199,30 @@ def test_same_bits_on_every_run_and_thread_count(device):
         assert len(results) == 1, op
 
 
+def test_concurrent_runs_with_tiles_of_different_sizes(device):
+    """On CUDA these share a kernel, and each asks for another amount of shared memory, beyond 32 KiB."""
+    inputs = randoms(np.float32, *((9, width) for width in (32, 35, 37, 40)))
+    kernels = [BoundKernel(device, "SequencePool", [x, np.array([0, 9])], [x[:1].shape], mode="max") for x in inputs]
+
+    def run_often(kernel):
+        for _ in range(500):
+            kernel.session.run_with_iobinding(kernel.binding)
+
+    with ThreadPoolExecutor(len(kernels)) as pool:
+        list(pool.map(run_often, kernels))
+    for x, kernel in zip(inputs, kernels, strict=True):
+        np.testing.assert_array_equal(kernel.outputs[0].read()[0], x.max(0))
+
+
 @pytest.mark.parametrize("device_backend", ["cuda"], indirect=True)
 def test_cuda_graph_replays_with_other_lengths(device_backend):
     first, second = np.array([0, 5, 300, 9000]), np.array([0, 8000, 8000, 9000])
     for op, inputs, shape, attributes in every_operator(first, 9000, 33):
         capture, position = {"enable_cuda_graph": "1"}, [each is first for each in inputs].index(True)
-        session, binding, buffers = bind("cuda", op, inputs, [shape], provider_options=capture, **attributes)
+        kernel = BoundKernel("cuda", op, inputs, [shape], provider_options=capture, **attributes)
         for inputs[position] in (first, second, first):
-            buffers[f"in{position}"].value.update_inplace(inputs[position].view(np.uint8))
-            session.run_with_iobinding(binding)
-            assert buffers["out0"].read().tobytes() == run("cuda", op, inputs, [shape], **attributes)[0].tobytes(), op
+            kernel.inputs[position].write(inputs[position])
+            assert kernel.run()[0].tobytes() == run("cuda", op, inputs, [shape], **attributes)[0].tobytes(), op
 
 
 @pytest.mark.parametrize(
