@@ -6,7 +6,11 @@ import numpy as np
 import pytest
 
 from ort_ops.runtime import backends
-from tests.support import RANDOM
+from tests.support import RANDOM, ROTATION
+
+
+def pytest_report_header():
+    return f"ORT_OPS_ROTATION={ROTATION} repeats this choice of samples"
 
 
 def _working(name):

@@ -121,7 +121,7 @@ def test_library_stands_alone(backend):
     except ort_ops.Error as error:
         if backend == "cpu":
             raise
-        pytest.skip(f"cuda: {error}")
+        pytest.skip(str(error))
     exported = subprocess.check_output(["nm", "--dynamic", "--defined-only", path], text=True)
     names = [line.split()[-1] for line in exported.splitlines()]
     assert [name for name in names if backend == "cpu" or not name.startswith("OrtOpsPool")] == ["RegisterCustomOps"]

@@ -10,7 +10,7 @@ if problem := backends.problem("cuda"):
     pytest.skip(f"cuda: {problem}", allow_module_level=True)
 torch = pytest.importorskip("torch")
 if not torch.cuda.is_available() or torch.cuda.mem_get_info()[0] < 24e9:
-    pytest.skip("needs PyTorch with CUDA, and 24 GB of free GPU memory", allow_module_level=True)
+    pytest.skip("hardware: needs PyTorch with CUDA, and 24 GB of free GPU memory", allow_module_level=True)
 
 from benchmarks.bound_node import BoundNode  # noqa: E402
 from benchmarks.kernel_cases import Problem, Source  # noqa: E402

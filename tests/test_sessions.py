@@ -227,7 +227,7 @@ def test_a_failing_operator_with_a_bound_output_is_an_error(backend):
 def test_scratch_memory_that_the_gpu_lacks_is_an_error(cuda, limit):
     """The result takes a quarter of the memory, and the table of offsets behind it more than all."""
     if limit and libraries.runtime_version() < (1, 28):
-        pytest.skip("an older ONNX Runtime aborts")
+        pytest.skip("cuda: an older ONNX Runtime aborts")
     total = ctypes.c_size_t()
     driver.call("cuDeviceTotalMem_v2", ctypes.byref(total), 0)
     providers = [(backends.CUDA, {"gpu_mem_limit": limit} if limit else {})]

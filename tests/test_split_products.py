@@ -103,7 +103,7 @@ def test_each_result_keeps_its_digits_at_any_depth_and_scale(depth):
     generation = c_int()
     driver.call("cuDeviceGetAttribute", byref(generation), 75, 0)
     if generation.value != 9:
-        pytest.skip("only Hopper splits its products")
+        pytest.skip("hardware: only Hopper splits its products")
     random = np.random.default_rng(0)
     x = (random.random((4224, depth)) * 10 ** random.uniform(-15, 15, (4224, 1))).astype(np.float32)
     weight = (random.random((depth, 2048)) * 10 ** random.uniform(-15, 15, 2048)).astype(np.float32)

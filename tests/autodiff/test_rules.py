@@ -62,7 +62,7 @@ def cuda_forward_agrees(sample, shapes):
 @pytest.mark.parametrize("sample", SAMPLES, ids=str)
 def test_native_kernels_agree_with_standard_operators(sample, shapes, device_backend):
     if device_backend == "cuda" and sample.op != "BatchNormalization" and not cuda_forward_agrees(sample, shapes):
-        pytest.skip("ONNX Runtime's own CUDA kernel refuses this node, or computes something else than its CPU kernel")
+        pytest.skip("cuda: ONNX Runtime's own kernel refuses this node, or differs from its CPU kernel")
     model, feeds, _ = seeded_gradient(sample, shapes)
     expected = run(model, feeds)
     for name, actual in run(model, feeds, device_backend).items():
