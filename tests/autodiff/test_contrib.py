@@ -102,9 +102,10 @@ def test_what_a_later_runtime_adds_is_refused(key, kind):
         ort_ops.grad(model, "out0", wrt)
 
 
-def test_a_trainer_names_what_is_refused():
+@pytest.mark.parametrize("op_type", ["QuickGelu", "FastGelu"])  # the second is recognised as one of ours
+def test_a_trainer_names_what_is_refused(op_type):
     g = ort_ops.Builder()
-    y = g.op("QuickGelu", g.input("x", "float32", ["n", 3]) @ g.weight("w", x(3, 2)), domain=MS, window=7)
+    y = g.op(op_type, g.input("x", "float32", ["n", 3]) @ g.weight("w", x(3, 2)), domain=MS, window=7)
     with pytest.raises(ort_ops.Error, match="its attribute `window` = 7"):
         ort_ops.Trainer(g.model(y=y), loss="mse").step({"x": x(4, 3), "target": x(4, 2)})
 

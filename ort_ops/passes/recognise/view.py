@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ort_ops.autodiff import contrib
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.dims import Symbol
 from ort_ops.graph.export import live_nodes
@@ -17,9 +18,10 @@ from ort_ops.passes.shape_sources import content_reads
 
 
 def is_plain(node: Node) -> bool:
-    """Whether a pattern may swallow the node, which would lose a gradient rule that the user registered."""
+    """Whether a pattern may swallow the node, which would lose a user's gradient rule, or our refusal."""
     rule = RULES.get((node.domain, node.op_type))
-    return not node.aliased and (rule is None or getattr(rule, "__module__", "").startswith("ort_ops."))
+    is_ours = rule is None or getattr(rule, "__module__", "").startswith("ort_ops.")
+    return is_ours and not node.aliased and not any(contrib.unhandled(node))
 
 
 def made_by(value: Value | None, *op_types: str, domain: str = "") -> Node | None:

@@ -1,0 +1,47 @@
+"""Gradients that ONNX Runtime's own rewrites of a graph could spoil."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import ort_ops
+from tests.support import RANDOM, assert_close, parse, run
+
+_OPEN = "import onnxruntime, sys; onnxruntime.InferenceSession(sys.argv[1], providers=['CPUExecutionProvider'])"
+
+
+@pytest.mark.parametrize(
+    ("extreme", "wins"),
+    [
+        ("Max(p, x)", lambda p, x: p > x),
+        ("Min(p, x)", lambda p, x: p < x),
+        ("ReduceMax(p, axes)", lambda p, x: p == p.max(2, keepdims=True)),
+        ("ReduceMin(p, axes)", lambda p, x: p == p.min(2, keepdims=True)),
+    ],
+)
+def test_a_float16_extreme_of_a_computed_value_has_its_gradient(extreme, wins):
+    """The CPU provider leaves the convolution unrounded for some of its readers."""
+    model = parse(f"""g(float16[50, 1, 4] w, float16[1, 1, 1] k, float16[50, 1, 4] x) => (float16 y) {{
+        axes = Constant<value_ints = [2]>()
+        p = Conv(w, k)
+        e = {extreme}
+        y = ReduceSum<keepdims = 0>(e)
+    }}""")
+    w = (RANDOM.uniform(0.9, 1.1, (50, 1, 4)) * [0.3, 0.6, 1.4, 1.9]).astype(np.float16)
+    k, x = np.full((1, 1, 1), 0.7, np.float16), np.full(w.shape, 0.7, np.float16)
+    p = w.astype(np.float64) * k
+    found = run(ort_ops.grad(model, wrt="w"), {"w": w, "k": k, "x": x})["w_grad"]
+    assert_close(found, wins(p, x) * k, 5e-3)
+
+
+def test_the_graph_optimisers_survive_a_float16_convolution_of_one_channel(tmp_path):
+    """In a process of its own, which they would end."""
+    model = parse("""g(float16[1, 1, 9, 9] x, float16[1, 1, 1, 1] w) => (float16 y) {
+        c = Conv(x, w)
+        s = Sin(c)
+        y = ReduceSum<keepdims = 0>(s)
+    }""")
+    ort_ops.grad(model, wrt="w", path=tmp_path / "grad.onnx")
+    assert subprocess.run([sys.executable, "-c", _OPEN, tmp_path / "grad.onnx"]).returncode == 0
