@@ -23,7 +23,7 @@ _OPEN = "import onnxruntime, sys; onnxruntime.InferenceSession(sys.argv[1], prov
 )
 def test_a_float16_extreme_of_a_computed_value_has_its_gradient(extreme, wins):
     """The CPU provider leaves the convolution unrounded for some of its readers."""
-    model = parse(f"""g(float16[50, 1, 4] w, float16[1, 1, 1] k, float16[50, 1, 4] x) => (float16 y) {{
+    model = parse(f"""g(float16[n, 1, 4] w, float16[1, 1, 1] k, float16[n, 1, 4] x) => (float16 y) {{
         axes = Constant<value_ints = [2]>()
         p = Conv(w, k)
         e = {extreme}
