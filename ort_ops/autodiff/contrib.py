@@ -101,9 +101,15 @@ def refuse_unhandled(node: Node) -> None:
 
 def refused_where(node: Node, wrong: Value, x: Value, fault: str) -> Value:
     """`x`, unless the sizes are `wrong`. That is an error now if they are known, and else when the gradient runs."""
-    if contents.integers(wrong) == [True]:
+    if (known := contents.integers(wrong)) == [True]:
         raise GradientError(fault)
-    return idioms.require(x, wrong, f"{node}: {fault}")
+    if known == [False]:
+        return x
+    # Unlike the Gather of `idioms.require`, a Reshape fails on CUDA too, where `wrong` may have been computed.
+    zero = x.builder.op("Reshape", [0], x.builder.vector(idioms.count(wrong) + 1), name=f"{node}: {fault}")
+    checked = x.builder.Reshape(x, idioms.shape_of(x) + zero, allowzero=1)
+    checked.shape = x.shape
+    return checked
 
 
 def probe(node: Node, first: np.ndarray, *others: np.ndarray, **attributes: Any) -> Value:

@@ -139,10 +139,11 @@ def grouped_product(zero_points, bits=4):
 
 
 PAST = [None, None, None, x(2, 2, 2, 2), x(2, 2, 2, 2)]
+MORE_QUERIES_THAN_KEYS = attention(5, 3, unidirectional=1)
 # The CPU's kernel and CUDA's compute different things for these.
 DISPUTED = [
     attention(3, 5, unidirectional=1),
-    attention(5, 3, unidirectional=1),
+    MORE_QUERIES_THAN_KEYS,
     attention(2, 3, *PAST, outputs=3, unidirectional=1),
     grouped_product(i([[0x3A], [0xC1]], np.uint8)),
     grouped_product(x(2, 2)),
@@ -170,7 +171,12 @@ def test_the_gradient_follows_the_kernel(sample, shapes):
 def test_the_gradient_follows_the_kernel_of_its_device(sample, shapes, device_backend):
     model, feeds, wrt = sample.build(shapes)
     seed = RANDOM.normal(size=run(model, feeds)["out0"].shape).astype(np.float32)
-    found = run(ort_ops.grad(model, "out0", wrt, output_grad=True), {**feeds, "out0_grad": seed}, device_backend)
+    differentiated, feeds = ort_ops.grad(model, "out0", wrt, output_grad=True), {**feeds, "out0_grad": seed}
+    if sample is MORE_QUERIES_THAN_KEYS and device_backend == "cuda":
+        with pytest.raises(Exception, match="more causal queries than keys"):
+            run(differentiated, feeds, device_backend)
+        return
+    found = run(differentiated, feeds, device_backend)
     # The output is linear in the values or the scales, so their gradient gives it back with no rounded difference.
     slope = sum((found[f"{name}_grad"] * feeds[name]).sum() for name in ("in2", "in7") if name in feeds)
     assert slope == pytest.approx((found["out0"] * seed).sum(), abs=1e-3)

@@ -20,18 +20,20 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--graph-optimisers", action="store_true", help="ONNX Runtime's own, on the plain gradient")
     arguments = parser.parse_args()
-    seeds, margins, faulty = range(arguments.first, arguments.first + arguments.count), [], 0
+    seeds, margins, faulty, runtimes = range(arguments.first, arguments.first + arguments.count), [], 0, 0
     for seed, verdict in zip(
         seeds, verdicts(seeds, arguments.jobs, arguments.backend, arguments.graph_optimisers), strict=True
     ):
         margins.append(verdict.margin)
-        faulty += bool(verdict.faults)
+        faulty, runtimes = faulty + bool(verdict.faults), runtimes + verdict.is_the_runtimes
         if verdict.faults:
-            print(f"seed {seed}", *(f"  ! {fault}" for fault in verdict.faults), draw(seed), "", sep="\n", flush=True)
+            title = f"seed {seed}" + ", where ONNX Runtime's own loss is off" * verdict.is_the_runtimes
+            print(title, *(f"  ! {fault}" for fault in verdict.faults), draw(seed), "", sep="\n", flush=True)
         if len(margins) % 1000 == 0 or seed == seeds[-1]:
             held = ", ".join(f"{np.mean(np.less(margins, each)):.1%} to {each:g}" for each in (1e-3, 1e-1))
-            print(f"{len(margins)} graphs, {faulty} with faults; a gradient was held in {held}", flush=True)
-    return int(faulty > 0)
+            found = f"{faulty} with faults ({runtimes} ONNX Runtime's)"
+            print(f"{len(margins)} graphs, {found}; a gradient was held in {held}", flush=True)
+    return int(faulty > runtimes)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import ort_ops
 from ort_ops.graph.export import to_model
 from ort_ops.graph.operator import INTERNAL_DOMAIN
+from ort_ops.runtime import backends
 from ort_ops.runtime.session import open_session
 from ort_ops.training import step
 from ort_ops.training.options import Options
@@ -42,6 +43,7 @@ _STEPS_TO_REPLAY, _STEPS_TO_FIND_A_SCALE = 4, 17
 @dataclass
 class Verdict:
     faults: list[str] = field(default_factory=list)
+    is_the_runtimes: bool = False  # on the GPU, ONNX Runtime's own kernels already give the wrong loss
     margin: float = 0.0  # the allowed error over the size of the result, for the most tightly held gradient
 
 
@@ -121,7 +123,7 @@ def _optimised(case, backend):
     return {"loss": np.array(loss)} | {leaf.name: changes.get(leaf.name, 0) / _RATE for leaf in case.trained}
 
 
-def _plain(case, graph_optimisers):
+def _plain(case, graph_optimisers, providers=None):
     """Each node's own gradient rule, with no pattern, no pass and no kernel of ours."""
     options = Options(**_options(case))
     plan = make_plan(case.model, options)
@@ -133,7 +135,7 @@ def _plain(case, graph_optimisers):
     settings.intra_op_num_threads, settings.log_severity_level = 1, 4
     if not graph_optimisers:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = open_session(to_model(g, outputs, INTERNAL_DOMAIN), "standard", settings)
+    session = open_session(to_model(g, outputs, INTERNAL_DOMAIN), "standard", settings, providers=providers)
     for scale in 4.0 ** np.arange(8, -1, -1):  # keeps float16 gradients in range
         found = run(session, case.batch | {"state/step": np.array(0), "scale": np.array(scale, loss.dtype.numpy())})
         if all(np.isfinite(each).all() for each in found.values()):
@@ -150,6 +152,16 @@ def _faults(results, exact, allowed):
         for name, value in exact.items()
         if not ((error := abs(found[name] - value)) <= allowed[name]).all()
     ]
+
+
+def _compare_on_the_gpu(case, exact, allowed, verdict):
+    try:
+        found = _plain(case, False, [backends.CUDA, backends.CPU])
+    except Exception as error:
+        verdict.faults.append(f"plain on the GPU: {type(error).__name__}: {error}")
+        return
+    verdict.faults += _faults({"plain on the GPU": found}, exact, allowed)
+    verdict.is_the_runtimes = not abs(found["loss"] - exact["loss"]) <= allowed["loss"]
 
 
 def judge(seed, backend, graph_optimisers=False):
@@ -172,6 +184,8 @@ def judge(seed, backend, graph_optimisers=False):
     if _faults(results, exact, allowed):  # two runs can miss a kink, and are a rough measure
         allowed = {name: 3 * each for name, each in _allowed(case, exact, pairs=12).items()}
     verdict.faults += _faults(results, exact, allowed)
+    if verdict.faults and backend == "cuda":
+        _compare_on_the_gpu(case, exact, allowed, verdict)
     gradients = [(np.median(allowed[leaf.name]), abs(exact[leaf.name]).max()) for leaf in case.trained]
     verdict.margin = min((float(error / size) for error, size in gradients if size), default=np.inf)
     return verdict

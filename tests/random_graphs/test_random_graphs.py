@@ -17,8 +17,9 @@ FIRST = ROTATION % (CHECKED // (GROUPS * IN_A_GROUP)) * GROUPS * IN_A_GROUP
 @pytest.mark.parametrize("group", range(GROUPS))
 def test_steps_agree_with_float64(group, device_backend):
     for seed in range(FIRST + group * IN_A_GROUP, FIRST + (group + 1) * IN_A_GROUP):
-        faults = judge(seed, device_backend).faults
-        assert not faults, "\n".join([f"python -m tests.random_graphs {seed}", *faults, str(draw(seed))])
+        verdict = judge(seed, device_backend)
+        report = [f"python -m tests.random_graphs {seed} --backend {device_backend}", *verdict.faults, str(draw(seed))]
+        assert verdict.is_the_runtimes or not verdict.faults, "\n".join(report)
 
 
 def test_a_gradient_that_is_one_percent_off_is_noticed(monkeypatch):

@@ -138,6 +138,14 @@ def test_sizes_that_depend_on_data_are_never_taken_for_fixed(launches, caplog):
     assert not launches and "NonZero" in caplog.text
 
 
+def test_a_step_that_cannot_be_recorded_goes_on_without_a_graph(launches, caplog):
+    g = ort_ops.Builder()
+    model = g.model(y=g.Celu(g.input("x", "float32", ["n", 3]) @ g.weight("w", normal(3, 9))))  # it has no CUDA kernel
+    with caplog.at_level(logging.INFO, "ort_ops"):
+        assert_train_alike(*pair(model, **CE), [classification()] * 7)
+    assert not launches and "without CUDA graphs" in caplog.text
+
+
 def test_the_number_of_graphs_is_bounded(monkeypatch, launches):
     monkeypatch.setattr(replays, "_MOST_GRAPHS", 2)
     monkeypatch.setattr(replays, "_STALE_AFTER", 20)

@@ -48,10 +48,9 @@ def _attend(
         hidden = g.operand(node.attribute("mask_filter_value", -10000.0), like=wide)
         scores += g.Where(_visible_keys(mask, size_of(query, 0), key_count), 0, hidden)
     if newest is not None:
-        scores = g.Where(idioms.arange(key_count) <= g.Max(newest, 0), scores, -np.inf)
+        scores = g.Where(idioms.arange(key_count) <= newest, scores, -np.inf)
     mixed = (g.Softmax(scores).astype(value) @ value).transpose(0, 2, 1, 3)
-    y = mixed.reshape(shape_of(mixed, 0, 2), size_of(value, 1) * size_of(value, 3))
-    return y if newest is None else idioms.masked(y, newest >= 0)  # a query before the first key gives zeros
+    return mixed.reshape(shape_of(mixed, 0, 2), size_of(value, 1) * size_of(value, 3))
 
 
 def _after(past: Value | None, current: Value) -> Value:
@@ -70,7 +69,11 @@ def _newest_keys(node: Node, query: Value, key: Value, past: Value | None) -> Va
     # With more or fewer new keys than queries, the kernels differ. CUDA's lines up the last of each. The CPU's lines
     # up the first, and hides nothing from the last query.
     from_start = g.Where(queries < query_count - 1, queries + past_count, key_count - 1)
-    return g.Where(_aligns_ends(node), from_end, from_start)
+    aligns_ends = _aligns_ends(node)
+    fault = "CUDA's kernel gives no defined result for more causal queries than keys; use a mask, or the CPU"
+    return refused_where(
+        node, aligns_ends & (key_count < query_count), g.Where(aligns_ends, from_end, from_start), fault
+    )
 
 
 @contrib_expansion(

@@ -5,8 +5,11 @@ ONNX Runtime's own capture runs the model three times, serves only one thread an
 
 import ctypes
 import gc
+import sys
 from collections.abc import Callable
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+
+import onnxruntime as ort
 
 from ort_ops.runtime.gpu.driver import Gpu, call, created, library
 
@@ -18,6 +21,12 @@ _IN_HOST, _IN_DEVICE, _MEMORY_TYPE = 1, 2, 2
 def _doing_nothing() -> ctypes.Array[c_void_p]:
     """CUDA_HOST_NODE_PARAMS. The function is not Python's, which would wait for the interpreter's lock."""
     return (c_void_p * 2)(ctypes.cast(ctypes.pythonapi.Py_IsInitialized, c_void_p), None)
+
+
+def _forget_last_error() -> None:
+    """The CUDA runtime remembers a refused call, and ONNX Runtime would blame the next node that it runs for it."""
+    major = ort.cuda_version.split(".")[0]
+    ctypes.CDLL(f"cudart64_{major}.dll" if sys.platform == "win32" else f"libcudart.so.{major}").cudaGetLastError()
 
 
 class NotCaptured(Exception):
@@ -97,6 +106,7 @@ class Graph:
                 gc.enable()
         try:
             if failure is not None or spoilt:
+                _forget_last_error()
                 raise NotCaptured(failure or "a node waits for the device")
             _make_repeatable(graph)
             ready = self._ready = created("cuGraphInstantiateWithFlags", graph, c_uint64(0))
