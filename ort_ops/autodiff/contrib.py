@@ -106,8 +106,9 @@ def refused_where(node: Node, wrong: Value, x: Value, fault: str) -> Value:
     if known == [False]:
         return x
     # Unlike the Gather of `idioms.require`, a Reshape fails on CUDA too, where `wrong` may have been computed.
-    zero = x.builder.op("Reshape", [0], x.builder.vector(idioms.count(wrong) + 1), name=f"{node}: {fault}")
-    checked = x.builder.Reshape(x, idioms.shape_of(x) + zero, allowzero=1)
+    g = x.builder
+    zero = g.op("Reshape", np.zeros(1, np.float32), g.vector(idioms.count(wrong) + 1), name=f"{node}: {fault}")
+    checked = g.Reshape(x, idioms.shape_of(x) + zero.astype(dtypes.INT64), allowzero=1)
     checked.shape = x.shape
     return checked
 
