@@ -14,6 +14,7 @@ from ort_ops.graph import files
 from ort_ops.passes import fuse as fusing
 from ort_ops.passes import lower as lowering
 from ort_ops.passes.normalise import normalise
+from ort_ops.passes.variadic import split_variadic
 from ort_ops.passes.weights import survey, trainable_initializers
 from ort_ops.training import writing
 
@@ -60,6 +61,7 @@ def grad(
     seed = seed_input(target, names.pop()) if output_grad else None
     found = or_zeros(target, sources, gradients(target, sources, seed))
     found = [unflatten(each, value) if is_sequence(value) else each for each, value in zip(found, sources, strict=True)]
+    split_variadic(g)
     return files.deliver(program.export({**program.outputs, **dict(zip(names, found, strict=True))}), path)
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ort_ops.graph import contents, dtypes, idioms
 from ort_ops.graph.builder import Builder
 from ort_ops.graph.registry import OPERATORS
@@ -32,6 +34,8 @@ _DATA_INPUTS = {
     ),
 }
 _CONTRIBUTED = ("MatMulNBits", "FusedMatMul", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+# What ONNX Runtime can hand to NumPy, which lacks bfloat16 and the narrower types.
+_FETCHABLE = {dtypes.parse(np.dtype(code)) for code in "bool i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()}
 _MAY_BE_LARGE = ("ConstantOfShape", "Expand", "OneHot", "Pad", "Range", "Resize", "Tile")
 
 
@@ -87,8 +91,8 @@ def fixed_reads(g: Builder, nodes: Sequence[Node]) -> list[tuple[Node, int]]:
     places = []
     for node in nodes:
         is_bounded = node.op_type not in (*_MAY_BE_LARGE, "Constant") or _is_small(node.output)
-        is_typed = all(output.dtype is not None for output in node.outputs)
-        if not node.domain and is_bounded and is_typed and fixed.issuperset(content_reads(node)):
+        is_fetchable = all(output.dtype in _FETCHABLE for output in node.outputs)
+        if not node.domain and is_bounded and is_fetchable and fixed.issuperset(content_reads(node)):
             fixed.update(node.outputs)
             if node.op_type == "Constant":
                 constant.add(node.output)

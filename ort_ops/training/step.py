@@ -29,6 +29,7 @@ from ort_ops.passes.recompute import recompute
 from ort_ops.passes.shape_sources import read_shapes_early
 from ort_ops.passes.splice import release, splice, take_over
 from ort_ops.passes.straight_through import straight_through
+from ort_ops.passes.variadic import split_variadic
 from ort_ops.runtime.state import NEXT
 from ort_ops.training import advance, layout, optim, status
 from ort_ops.training.layout import STEP, WEIGHT, Description
@@ -152,6 +153,7 @@ def _finish(program: Program, outputs: Mapping[str, Value], description: Descrip
     g = program.builder
     for name in description.unused:
         del g.inputs[name]
+    split_variadic(g)
     g.metadata.update(description.to_metadata())
     model = to_model(g, outputs, bare_domain=None if portable else INTERNAL_DOMAIN)
     for name, value in list(model.graph.initializers.items()):

@@ -1,4 +1,4 @@
-"""Gradients that ONNX Runtime's own rewrites of a graph could spoil."""
+"""Gradients that ONNX Runtime's own rewrites and kernels could spoil."""
 
 import subprocess
 import sys
@@ -45,3 +45,19 @@ def test_the_graph_optimisers_survive_a_float16_convolution_of_one_channel(tmp_p
     }""")
     ort_ops.grad(model, wrt="w", path=tmp_path / "grad.onnx")
     assert subprocess.run([sys.executable, "-c", _OPEN, tmp_path / "grad.onnx"]).returncode == 0
+
+
+@pytest.mark.parametrize(("op_type", "reduced"), [("Sum", np.sum), ("Max", np.max), ("Min", np.min)])
+def test_three_operands_of_which_none_has_the_results_shape(op_type, reduced, device_backend):
+    w, x = RANDOM.normal(size=(2, 1, 1, 4)).astype(np.float32), RANDOM.normal(size=(50, 6, 4)).astype(np.float32)
+    g = ort_ops.Builder()
+    weight, given = g.weight("w", w), g.input("x", "float32", ["n", 6, 4])
+    model = g.model(loss=g.Sin(g.op(op_type, weight, given, given)).mean())
+    y = reduced(np.broadcast_arrays(w, x, x), 0)
+    slope = (np.cos(y) * (op_type == "Sum" or y == w)).sum((1, 2), keepdims=True) / y.size
+
+    assert_close(run(ort_ops.grad(model), {"x": x}, device_backend)["w_grad"], slope, 1e-5)
+    trainer = ort_ops.Trainer(model, device_backend, loss=None, optimizer=ort_ops.optim.SGD(1.0))
+    assert trainer.evaluate({"x": x}, 50)["loss"] == pytest.approx(np.sin(y).mean(), abs=1e-6)
+    trainer.step({"x": x})
+    assert_close(trainer.weights()["w"], w - slope, 1e-5)

@@ -27,7 +27,7 @@ def main():
         margins.append(verdict.margin)
         faulty, runtimes = faulty + bool(verdict.faults), runtimes + verdict.is_the_runtimes
         if verdict.faults:
-            title = f"seed {seed}" + ", where ONNX Runtime's own loss is off" * verdict.is_the_runtimes
+            title = f"seed {seed}" + ", which ONNX Runtime's CUDA kernels get wrong too" * verdict.is_the_runtimes
             print(title, *(f"  ! {fault}" for fault in verdict.faults), draw(seed), "", sep="\n", flush=True)
         if len(margins) % 1000 == 0 or seed == seeds[-1]:
             held = ", ".join(f"{np.mean(np.less(margins, each)):.1%} to {each:g}" for each in (1e-3, 1e-1))

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import ort_ops
 from ort_ops.graph.export import to_model
 from ort_ops.graph.operator import INTERNAL_DOMAIN
+from ort_ops.passes.variadic import split_variadic
 from ort_ops.runtime import backends
 from ort_ops.runtime.session import open_session
 from ort_ops.training import step
@@ -35,6 +36,7 @@ _ARITHMETIC = re.compile(
     r"add|r?sub|mul|div|pow|exp|log|(add|b)?mm|mv|dot|sum|mean|cumsum|convolution.*|avg_pool.*|.*softmax.*|logsumexp|"
     r"(sigmoid|tanh)_backward|.*_loss.*|index_add|scatter_add|upsample_.*linear.*"
 )
+_SATURATING = ("cos", "erf", "sigmoid", "sin", "tanh")
 _RATE = 2.0**20  # so large that the old weight's rounding is nothing beside the gradient
 _NOISE = torch.randn(4 * MOST_ELEMENTS, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 _STEPS_TO_REPLAY, _STEPS_TO_FIND_A_SCALE = 4, 17
@@ -43,7 +45,7 @@ _STEPS_TO_REPLAY, _STEPS_TO_FIND_A_SCALE = 4, 17
 @dataclass
 class Verdict:
     faults: list[str] = field(default_factory=list)
-    is_the_runtimes: bool = False  # on the GPU, ONNX Runtime's own kernels already give the wrong loss
+    is_the_runtimes: bool = False  # the plain graph is right on the CPU, and ONNX Runtime's CUDA kernels get it wrong
     margin: float = 0.0  # the allowed error over the size of the result, for the most tightly held gradient
 
 
@@ -63,12 +65,18 @@ class _Disturbed(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, operands=(), keywords=None):
         name = function.overloadpacket.__name__
         if not _ARITHMETIC.fullmatch(name):
-            return function(*operands, **keywords or {})
+            result = function(*operands, **keywords or {})
+            # Where these are flat, rounding makes ties of what differs in float64.
+            return result.float().double() if name in _SATURATING and abs(self._size) >= _SINGLE else result
         settings = 1 if name == "pow" else len(operands)
         result = function(*map(self._moved, operands[:settings]), *operands[settings:], **keywords or {})
-        if name in ("sum", "mean"):  # ONNX Runtime adds in order, so that its error grows with the length
-            drift = np.clip(self._size, -_SINGLE, _SINGLE) * operands[0].numel() / result.numel() / 1024
-            return result * (1 + drift)
+        # ONNX Runtime adds in order, so that its error grows with the length.
+        drift = np.clip(self._size, -_SINGLE, _SINGLE)
+        if name in ("sum", "mean"):
+            return result * (1 + drift * operands[0].numel() / result.numel() / 1024)
+        if name in ("_softmax", "_log_softmax"):
+            drift *= 1 + operands[0].shape[operands[1]] / 1024
+            return result * (1 + drift) if name == "_softmax" else result + drift
         return result
 
 
@@ -131,6 +139,7 @@ def _plain(case, graph_optimisers, providers=None):
     g, loss = plan.program.builder, step.add_loss(plan.program, options)[-1]
     gradients = step.differentiate(plan, loss, g.input("scale", loss.dtype, []))
     outputs = {"loss": loss, **{f"d_{name}": gradient for name, gradient in gradients.items()}}
+    split_variadic(g)
     settings = ort.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = 1, 4
     if not graph_optimisers:
@@ -154,14 +163,11 @@ def _faults(results, exact, allowed):
     ]
 
 
-def _compare_on_the_gpu(case, exact, allowed, verdict):
+def _plain_faults_on_the_gpu(case, exact, allowed):
     try:
-        found = _plain(case, False, [backends.CUDA, backends.CPU])
+        return _faults({"plain on the GPU": _plain(case, False, [backends.CUDA, backends.CPU])}, exact, allowed)
     except Exception as error:
-        verdict.faults.append(f"plain on the GPU: {type(error).__name__}: {error}")
-        return
-    verdict.faults += _faults({"plain on the GPU": found}, exact, allowed)
-    verdict.is_the_runtimes = not abs(found["loss"] - exact["loss"]) <= allowed["loss"]
+        return [f"plain on the GPU: {type(error).__name__}: {error}"]
 
 
 def judge(seed, backend, graph_optimisers=False):
@@ -184,8 +190,9 @@ def judge(seed, backend, graph_optimisers=False):
     if _faults(results, exact, allowed):  # two runs can miss a kink, and are a rough measure
         allowed = {name: 3 * each for name, each in _allowed(case, exact, pairs=12).items()}
     verdict.faults += _faults(results, exact, allowed)
-    if verdict.faults and backend == "cuda":
-        _compare_on_the_gpu(case, exact, allowed, verdict)
+    if backend == "cuda" and {fault.split(":")[0] for fault in verdict.faults} == {"optimised"}:
+        runtimes = _plain_faults_on_the_gpu(case, exact, allowed)
+        verdict.faults, verdict.is_the_runtimes = verdict.faults + runtimes, bool(runtimes)
     gradients = [(np.median(allowed[leaf.name]), abs(exact[leaf.name]).max()) for leaf in case.trained]
     verdict.margin = min((float(error / size) for error, size in gradients if size), default=np.inf)
     return verdict

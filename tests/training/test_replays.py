@@ -146,6 +146,15 @@ def test_a_step_that_cannot_be_recorded_goes_on_without_a_graph(launches, caplog
     assert not launches and "without CUDA graphs" in caplog.text
 
 
+def test_a_size_that_becomes_a_bfloat16_number_is_replayed(launches):
+    g = ort_ops.Builder()
+    x = g.input("x", "float32", ["n", 3])
+    hidden = (x @ g.weight("w", normal(3, 9))).astype("bfloat16")
+    model = g.model(y=(hidden * g.Shape(x)[0].astype("bfloat16")).astype("float32"))
+    assert_train_alike(*pair(model, **CE), [classification()] * 6)
+    assert len(launches) == 3
+
+
 def test_the_number_of_graphs_is_bounded(monkeypatch, launches):
     monkeypatch.setattr(replays, "_MOST_GRAPHS", 2)
     monkeypatch.setattr(replays, "_STALE_AFTER", 20)
