@@ -123,7 +123,7 @@ def through_statistics(x: Any, vectors: Sequence[Any], epsilon: float) -> Any:
     """The gradient that reaches `x` through the batch's mean and variance."""
     scale, mean, variance, d_scale, d_bias = vectors
     count = row_count(x) if isinstance(x, Value) else np.prod(x.shape[:-1])
-    where = x.builder.Where if isinstance(x, Value) else np.where
+    where: Any = x.builder.Where if isinstance(x, Value) else np.where
     shares = (where(count > 1, -each / count, 0) for each in (d_scale, d_bias))
     slope, offset = (_scaled(each, scale, variance, epsilon) for each in shares)
     return _centred(x, mean) * _scaled(slope, None, variance, epsilon) + offset
