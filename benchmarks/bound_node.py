@@ -13,9 +13,9 @@ import ort_ops
 from benchmarks.kernel_cases import Problem
 from benchmarks.plain_graphs import plain_model
 from benchmarks.timing import Action
-from ort_ops.graph import dtypes
-from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN
-from ort_ops.graph.registry import OPERATORS
+from ort_ops.ir import dtypes
+from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN
+from ort_ops.ir.table import OPERATORS
 
 
 def _type(tensor: torch.Tensor) -> dtypes.DataType:

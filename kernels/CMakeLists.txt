@@ -19,7 +19,7 @@ target_include_directories(host_code PRIVATE .)
 target_compile_options(host_code PRIVATE -ffp-contract=off -fno-trapping-math -fno-math-errno
                        -Wall -Wextra $<$<BOOL:${STRICT}>:-Werror>)
 # Matrix products would take twice as long without fused multiply-adds.
-set_source_files_properties(common/cpu/gemm_tiles.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast
+set_source_files_properties(primitives/cpu/gemm_tiles.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast
                             SKIP_PRECOMPILE_HEADERS ON)
 target_precompile_headers(host_code PRIVATE <algorithm> <cmath> <memory> <stdexcept> <string> <vector>)
 

@@ -3,19 +3,18 @@
 import importlib
 from types import ModuleType
 
-from ort_ops import losses, ops, optim, testing
-from ort_ops.api import fuse, grad, lower
+from ort_ops import losses, moved, ops, optim, rules, testing  # noqa: F401  (importing `moved` and `rules` registers them)
+from ort_ops.api import add_head, fuse, grad, lower, training_model
+from ort_ops.builder import Builder
+from ort_ops.data.data_file import DataFile
 from ort_ops.errors import Error
-from ort_ops.graph.builder import Builder
-from ort_ops.graph.offsets import offsets
-from ort_ops.graph.ragged.tensor import Ragged
-from ort_ops.graph.registry import rule
-from ort_ops.passes.lora import LoRA
+from ort_ops.ir.table import rule
+from ort_ops.passes.model.lora import LoRA
+from ort_ops.ragged.offsets import offsets
+from ort_ops.ragged.tensor import Ragged
 from ort_ops.runtime.libraries import library_path, register
 from ort_ops.runtime.session import session
-from ort_ops.training.api import add_head, training_model
-from ort_ops.training.data.data_file import DataFile
-from ort_ops.training.trainer import Trainer
+from ort_ops.trainer.trainer import Trainer
 
 __all__ = [
     "Builder",

@@ -24,6 +24,12 @@ class BackendError(Error, RuntimeError):
     """A back end does not work here, or ONNX Runtime refused a model."""
 
 
+def some(names: Iterable[str], limit: int = 4) -> str:
+    """The first few names, quoted, and how many more there are."""
+    quoted = [repr(name) for name in names]
+    return ", ".join(quoted[:limit]) + (f" and {len(quoted) - limit} more" if len(quoted) > limit else "")
+
+
 def nearest(name: str, candidates: Iterable[str]) -> str:
     """A sentence that offers the candidates most like a name that was not found."""
     by_folded = {candidate.lower(): candidate for candidate in candidates}

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ort_ops.errors import InputError
-from ort_ops.graph import offsets as offset_checks
-from ort_ops.graph.operator import Operator, blame
+from ort_ops.ir.operator import Operator, blame
 from ort_ops.ops.elementwise_mul import ELEMENTWISE_MUL, line_up
 from ort_ops.ops.modified_huber_loss import MODIFIED_HUBER_LOSS
 from ort_ops.ops.sequence_expand import SEQUENCE_EXPAND
@@ -18,6 +17,7 @@ from ort_ops.ops.sequence_pool import SEQUENCE_POOL
 from ort_ops.ops.sequence_repeat import SEQUENCE_REPEAT, check_arrays
 from ort_ops.ops.sequence_softmax import SEQUENCE_SOFTMAX
 from ort_ops.ops.smooth_l1_loss import SMOOTH_L1_LOSS
+from ort_ops.ragged import offsets as offset_checks
 
 __all__ = [
     "elementwise_mul",

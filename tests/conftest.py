@@ -1,6 +1,7 @@
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # must be set before ONNX Runtime starts
+os.environ["ORT_OPS_VERIFY"] = "1"  # after every pass
 
 import numpy as np
 import pytest

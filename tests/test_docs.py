@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ort_ops.graph.registry import RULES
+from ort_ops.ir.table import RULES
 
 PAGES = [page for page in sorted((Path(__file__).parents[1] / "docs").glob("*.md")) if ">>> " in page.read_text()]
 

@@ -6,9 +6,9 @@ import pytest
 import ort_ops
 from ort_ops import fuse
 from ort_ops.cli import main
-from tests.cases import all_cases
+from tests.ops.cases import all_cases
 from tests.support import assert_close, run
-from tests.test_operators import feeds_of, reference
+from tests.ops.test_operators import feeds_of, reference
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")

@@ -1,3 +1,1 @@
-"""Reverse-mode differentiation, for graphs inside a builder."""
-
-from ort_ops.autodiff import rules  # noqa: F401  (importing registers them)
+"""Reverse-mode differentiation of a graph, by the rules in the operator table."""

@@ -7,8 +7,8 @@ then add, and pass through control flow, like any tensor. That of an optional is
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ort_ops.graph import idioms
-from ort_ops.graph.value import Value
+from ort_ops.ir import idioms
+from ort_ops.ir.value import Value
 
 
 def is_sequence(value: Value) -> bool:

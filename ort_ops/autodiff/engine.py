@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any
 
-from ort_ops.autodiff import contrib, function_bodies
+from ort_ops.autodiff import function_bodies
 from ort_ops.errors import Error, GradientError
-from ort_ops.graph import dims, dtypes, idioms
-from ort_ops.graph.registry import EXPANSIONS, OPERATORS, RULES, Gradients, Rule
-from ort_ops.graph.value import Node, Value
-from ort_ops.ops.add_up import ADD_UP
+from ort_ops.ir import dims, dtypes, handled, idioms
+from ort_ops.ir.operator import INTERNAL_DOMAIN
+from ort_ops.ir.table import EXPANSIONS, OPERATORS, RULES, Gradients, Kind, Rule
+from ort_ops.ir.value import Node, Value
 
 # Their integer outputs stand for real numbers, so stopping there would lose gradient without a word.
 _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
@@ -18,14 +18,18 @@ _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
 class Blocked(GradientError):
     """Lists every node that a gradient must pass through and cannot."""
 
-    def __init__(self, problems: Sequence[str]) -> None:
-        self.problems = list(dict.fromkeys(problems))
+    def __init__(self, problems: Sequence[str], by_quantisation: bool = False) -> None:
+        self.problems, self.by_quantisation = list(dict.fromkeys(problems)), by_quantisation
         super().__init__(
             f"Cannot differentiate through {len(self.problems)} node{'s' * (len(self.problems) > 1)}:\n"
             + "".join(f"  {problem}\n" for problem in self.problems)
             + "Freeze the weights that come before them (leave those out of `wrt`, or name them in `frozen`), "
             "or add a rule with @ort_ops.rule(op_type, domain)."
         )
+
+
+class _Quantised(GradientError):
+    by_quantisation = True
 
 
 def dependents(nodes: Sequence[Node], sources: Iterable[Value]) -> set[Value | None]:
@@ -35,7 +39,7 @@ def dependents(nodes: Sequence[Node], sources: Iterable[Value]) -> set[Value | N
         if active.isdisjoint(node.reads):
             continue
         quantised = node.op_type in _QUANTISERS or (
-            node.op_type not in ("Shape", "Size")
+            node.traits.kind is not Kind.SIZE
             and any(v in active and dtypes.is_exact(v.dtype) for v in node.reads if v is not None)
         )
         active.update(output for output in node.outputs if quantised or not dtypes.is_exact(output.dtype))
@@ -47,6 +51,7 @@ def backward(nodes: Sequence[Node], seeds: Iterable[tuple[Value, Value | None]],
     nodes, active = list(nodes), dependents(nodes, wrt)
     terms: dict[Value, list[Value]] = {}
     problems: list[str] = []
+    by_quantisation = False
 
     def total(value: Value) -> Value | None:
         if len(terms.get(value, ())) > 1:
@@ -68,6 +73,7 @@ def backward(nodes: Sequence[Node], seeds: Iterable[tuple[Value, Value | None]],
         except Error as error:
             if isinstance(error, GradientError):
                 problems += error.problems if isinstance(error, Blocked) else [f"{node}: {error}"]
+                by_quantisation |= isinstance(error, Blocked | _Quantised) and error.by_quantisation
             elif not problems:  # after a problem, the stand-ins below may be what it stumbled on
                 raise GradientError(f"The gradient of {node} could not be built. {error}") from error
             gradients = [value if want else None for value, want in zip(operands, wanted, strict=True)]
@@ -75,15 +81,16 @@ def backward(nodes: Sequence[Node], seeds: Iterable[tuple[Value, Value | None]],
             if operand is not None and gradient is not None:
                 terms.setdefault(operand, []).append(gradient)
     if problems:
-        raise Blocked(problems[::-1])
+        raise Blocked(problems[::-1], by_quantisation)
     return [total(value) for value in wrt]
 
 
 def add_all(terms: Sequence[Value]) -> Value:
     """The sum of one value's gradients. Half types accumulate in float32."""
     if terms[0].dtype == dtypes.DataType.BFLOAT16 or len(terms) > 2:
-        if terms[0].dtype in dtypes.HALVES and 1 < len(terms) <= len(ADD_UP.inputs):
-            return ADD_UP(*terms)[0]
+        add_up = OPERATORS[INTERNAL_DOMAIN, "AddUp"]
+        if terms[0].dtype in dtypes.HALVES and 1 < len(terms) <= len(add_up.inputs):
+            return add_up(*terms)[0]
         return reduce(Value.__add__, map(idioms.widen, terms)).astype(terms[0])
     return reduce(Value.__add__, terms)
 
@@ -115,11 +122,10 @@ def through_expansion(expand: Callable[[Node], Sequence[Any]], node: Node, *grad
 
 
 def find_rule(node: Node) -> Rule | None:
-    key = (node.domain, node.op_type)
-    if key in RULES:
-        return RULES[key]
-    contrib.refuse_unhandled(node)
-    expand = OPERATORS[key].expand if key in OPERATORS else EXPANSIONS.get(key) or function_bodies.find(node)
+    if node.key in RULES:
+        return RULES[node.key]
+    handled.refuse_unhandled(node)
+    expand = node.operator.expand if node.operator else EXPANSIONS.get(node.key) or function_bodies.find(node)
     return None if expand is None else partial(through_expansion, expand)
 
 
@@ -128,9 +134,11 @@ def _apply_rule(node: Node, gradients: list[Any], operands: list[Any], wanted: l
     if rule is None:
         raise GradientError(f"no gradient rule for {node.domain + '::' if node.domain else ''}{node.op_type}")
     if any(want and dtypes.is_exact(value.dtype) for value, want in zip(operands, wanted, strict=True)):
-        raise GradientError("its input is a quantised activation, which has no gradient; use the float model")
+        raise _Quantised("its input is a quantised activation, which has no gradient; use the float model")
     node.wanted = wanted
     results = rule(node, *gradients)
+    if results is NotImplemented and node.operator is not None:
+        results = through_expansion(node.operator.expand, node, *gradients)
     if not isinstance(results, list | tuple):
         raise GradientError(f"its rule returned {type(results).__name__}, but must return a list, one entry per input")
     checked: list[Value | None] = []

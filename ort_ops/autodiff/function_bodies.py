@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 
 import onnx
-import onnx_ir as ir
+import onnx_ir
 
 from ort_ops.errors import GradientError
-from ort_ops.graph import schemas, type_protos
-from ort_ops.graph.importer import Importer
-from ort_ops.graph.registry import Expansion
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import schemas, type_protos
+from ort_ops.ir.table import Expansion
+from ort_ops.ir.value import Node, Value
+from ort_ops.onnx_io.importer import Importer
 
 
 def _schema(node: Node) -> onnx.defs.OpSchema | None:
@@ -26,14 +26,14 @@ def _versions(schema: onnx.defs.OpSchema, node: Node) -> list[int]:
     return [version for version in offered if version <= node.builder.opsets[node.domain]]
 
 
-def _body(schema: onnx.defs.OpSchema, node: Node, attributes: dict[str, ir.Attr]) -> bytes:
+def _body(schema: onnx.defs.OpSchema, node: Node, attributes: dict[str, onnx_ir.Attr]) -> bytes:
     version = max(_versions(schema, node))
     if version in schema.function_opset_versions:  # type: ignore[attr-defined]
         return schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     proto.input.extend("" if value is None else f"in{index}" for index, value in enumerate(node.inputs))
     proto.output.extend(f"out{index}" for index in range(len(node.outputs)))
-    proto.attribute.extend(map(ir.serde.serialize_attribute, attributes.values()))
+    proto.attribute.extend(map(onnx_ir.serde.serialize_attribute, attributes.values()))
     types = [
         (onnx.TypeProto() if value is None else type_protos.write(value)).SerializeToString() for value in node.inputs
     ]
@@ -48,7 +48,7 @@ def expand(
     if schema is None:
         raise GradientError("the model's opset has no such operator")
     defaults = {
-        name: ir.serde.deserialize_attribute(attribute.default_value)
+        name: onnx_ir.serde.deserialize_attribute(attribute.default_value)
         for name, attribute in schema.attributes.items()
         if attribute.default_value.type
     }
@@ -59,4 +59,4 @@ def expand(
     proto = onnx.FunctionProto.FromString(body)
     del proto.output[len(node.outputs) :]  # a body lists optional outputs even where it does not make them
     importer = Importer(node.builder, node.builder.opsets[""], rewrite=rewrite)
-    return importer.call(ir.serde.deserialize_function(proto), node.inputs, attributes, node.name or node.op_type)
+    return importer.call(onnx_ir.serde.deserialize_function(proto), node.inputs, attributes, node.name or node.op_type)

@@ -1,22 +1,25 @@
 """`ort-ops check`"""
 
 import argparse
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ort_ops.autodiff.engine import Blocked
 from ort_ops.cli import numeric, shared
-from ort_ops.errors import GradientError, ModelError
-from ort_ops.graph import dims, dtypes
-from ort_ops.graph.export import live_nodes
-from ort_ops.graph.value import Value
-from ort_ops.passes import patterns
-from ort_ops.passes.weights import Initializer, all_nodes
-from ort_ops.training import step
-from ort_ops.training.objective import Objective
-from ort_ops.training.options import Options
-from ort_ops.training.plan import Plan, make_plan, some
-from ort_ops.training.ports import cannot_feed
+from ort_ops.data.ports import cannot_feed
+from ort_ops.errors import GradientError, ModelError, some
+from ort_ops.ir import dims, dtypes
+from ort_ops.ir.operator import INTERNAL_DOMAIN
+from ort_ops.ir.value import Value, all_nodes, live_nodes
+from ort_ops.passes import globs
+from ort_ops.passes.model.weights import Initializer
+from ort_ops.passes.recognise import recognise
+from ort_ops.step import backward, forward
+from ort_ops.step.draft import Draft
+from ort_ops.step.objective import Objective
+from ort_ops.step.options import Options
+from ort_ops.step.plan import Plan, make_plan
 
 
 def add_to(commands: Any) -> None:
@@ -34,7 +37,7 @@ def _type(value: Value) -> str:
 
 
 def _users(entry: Initializer) -> str:
-    names = (patterns.node_names(node.name, node.op_type, node.metadata) or [node.op_type] for node, _ in entry.uses)
+    names = (globs.node_names(node.name, node.op_type, node.metadata) or [node.op_type] for node, _ in entry.uses)
     return some((each[0] for each in names), 3)
 
 
@@ -51,18 +54,31 @@ def _weights(title: str, entries: Sequence[Initializer]) -> None:
     _section(f"{title}: {count}", ((entry.name, _type(entry.value), _users(entry)) for entry in entries))
 
 
-def _try_gradients(plan: Plan, options: Options) -> tuple[list[Initializer], list[str]]:
+def _fusions(plan: Plan, output: Value) -> None:
+    g = plan.program.builder
+    for entry in plan.trained:
+        entry.value.known = None
+    g.roots = {output}
+    recognise(g)
+    fused = Counter(node.op_type for node in g.nodes if node.domain == INTERNAL_DOMAIN and not node.aliased)
+    _section("Fused operators", ((op_type, str(count)) for op_type, count in fused.items()))
+    misses = defaultdict(list)
+    for node in (node for node in g.nodes if node in g.remarks):
+        misses[g.remarks[node].text].append(node.name or node.output.name or node.op_type)
+    _section("Not fused, and so slower", ((some(names, 2), text) for text, names in misses.items()))
+
+
+def _try_gradients(plan: Plan, options: Options, output: Value) -> tuple[list[Initializer], list[str]]:
     """The weights that a gradient would reach, and what stands in its way."""
-    output = Objective(plan.program, options.output).output(None)
     try:
-        step.require_weights(plan)
+        backward.require_weights(plan)
         if output.dtype not in dtypes.FLOATS:
             raise ModelError(
                 f"The output {output.name!r} is {_type(output)}, which has no gradient. Choose another --output-name."
             )
-        step.enter_training_mode(plan, options)
-        reached = step.differentiate(plan, output)
-        step.explain_idle_weights(plan, reached, live_nodes(output.builder.nodes, [output])[1])
+        forward.enter_training_mode(Draft(plan, options))
+        reached = backward.weight_gradients(plan, output)
+        backward.explain_idle_weights(plan, reached, live_nodes(output.builder.nodes, [output])[1])
     except Blocked as error:
         return plan.trained, [*error.problems, "Remedy: --frozen for the weights before these nodes, or ort_ops.rule."]
     except (GradientError, ModelError) as error:
@@ -78,7 +94,8 @@ def run(arguments: argparse.Namespace) -> int:
     _section("Inputs", ((name, _type(value)) for name, value in g.inputs.items() if value not in g.initializers))
     _section("Outputs", ((name, _type(value)) for name, value in plan.program.outputs.items()))
     kinds = [node.op_type for node in all_nodes(g.nodes)]
-    trained, obstacles = _try_gradients(plan, options)
+    output = Objective(plan.program, options.output).output(None)
+    trained, obstacles = _try_gradients(plan, options, output)
     for name, value in g.inputs.items():
         if value.container is not None or value.dtype == dtypes.DataType.STRING:
             obstacles.append(cannot_feed(name))
@@ -91,7 +108,8 @@ def run(arguments: argparse.Namespace) -> int:
     _section("Shared", ((entry.name, _users(entry)) for entry in weights if len(entry.uses) > 1))
     live = {"Dropout": kinds.count("Dropout") * options.dropout, "BatchNormalization": len(plan.batch_norms)}
     _section("In training mode", ((kind, f"{n} of {kinds.count(kind)}") for kind, n in live.items() if kind in kinds))
-    _section("Warnings", ((doubt,) for doubt in plan.doubts))
+    _fusions(plan, output)
+    _section("Warnings", ((warning,) for warning in plan.warnings))
     _section("Blocks training", ((obstacle,) for obstacle in obstacles))
     if obstacles:
         return 1

@@ -7,9 +7,9 @@ import numpy as np
 
 from ort_ops import api
 from ort_ops.errors import BackendError, Error, InputError
-from ort_ops.graph import files
-from ort_ops.passes.normalise import normalise
-from ort_ops.passes.weights import trainable_initializers
+from ort_ops.onnx_io import files
+from ort_ops.passes.model.weights import trainable_initializers
+from ort_ops.passes.program import import_model
 from ort_ops.testing import Mismatch, check_backends, check_gradients
 from ort_ops.testing.made_up import made_up_feeds
 
@@ -28,7 +28,7 @@ def _read(path: str) -> dict[str, np.ndarray]:
 
 def run(model: str, feeds_path: str | None, output: str | None, weights: Sequence[str]) -> int:
     """Print each test's result; 1 if one found a mismatch. A test that cannot run on made-up inputs says so."""
-    program = normalise(files.load(model))
+    program = import_model(files.load(model))
     g, of = program.builder, output or next(iter(program.outputs))
     # Adapters exist only in training, so with them the model's own weights stand in.
     stored = [name for name in weights if name in program.source.graph.initializers]

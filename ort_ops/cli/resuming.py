@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ort_ops.errors import InputError
-from ort_ops.graph import files
-from ort_ops.training import checkpoint, writing
+from ort_ops.onnx_io import files, writing
+from ort_ops.trainer import checkpoint
 
 # What the step is built from, and so cannot change. Any other option may.
 _FIXED = """loss seed precision recompute labels output trainable frozen lora lora_rank lora_alpha split tie batch_norm

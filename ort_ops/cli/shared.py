@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ort_ops.errors import InputError
-from ort_ops.graph import files
-from ort_ops.passes.lora import LoRA
-from ort_ops.training import writing
+from ort_ops.onnx_io import files, writing
+from ort_ops.passes.model.lora import LoRA
 
 SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 

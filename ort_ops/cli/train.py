@@ -8,16 +8,19 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ort_ops import optim
+from ort_ops.api import add_head
 from ort_ops.cli import resuming, shared
 from ort_ops.cli.shared import SEVERAL, given
+from ort_ops.data.data_file import DataFile
 from ort_ops.errors import Error, InputError
-from ort_ops.passes.head import POOLINGS
-from ort_ops.passes.precision import PRECISIONS
+from ort_ops.passes.model.head import POOLINGS
+from ort_ops.passes.schedule.autocast import PRECISIONS
 from ort_ops.runtime.backends import BACKENDS
-from ort_ops.training import checkpoint, history, losses, metrics, optim
-from ort_ops.training.api import add_head
-from ort_ops.training.data.data_file import DataFile
-from ort_ops.training.trainer import Trainer
+from ort_ops.step import losses
+from ort_ops.step.optimisers.chain import NAMED, Chain
+from ort_ops.trainer import checkpoint, history, metrics
+from ort_ops.trainer.command import CommandTrainer
 
 _STEPS_WORTH_SAVING = 100  # after an earlier error, a checkpoint would only be in the way of the next try
 _SCHEDULES = {"cosine": optim.Cosine, "linear": optim.Linear}
@@ -66,7 +69,7 @@ def add_to(commands: Any) -> None:
     add("--sample-weight", metavar="COLUMN", help="a weight for each row")
 
     add = parser.add_argument_group("optimiser").add_argument
-    add("--optimizer", default="adamw", metavar="NAME", help=f"{', '.join(optim.NAMED)} (default: adamw)")
+    add("--optimizer", default="adamw", metavar="NAME", help=f"{', '.join(NAMED)} (default: adamw)")
     add("--lr", type=float, metavar="X", help="(default: 0.001)")
     add("--momentum", type=float, metavar="X")
     add("--weight-decay", type=float, metavar="X")
@@ -107,7 +110,7 @@ def _loss(arguments: argparse.Namespace) -> Any:
     return None
 
 
-def _optimizer(arguments: argparse.Namespace) -> optim.Chain:
+def _optimizer(arguments: argparse.Namespace) -> Chain:
     links: list[Any] = []
     if arguments.accumulate is not None:
         links.append(optim.Accumulate(arguments.accumulate))
@@ -123,7 +126,7 @@ def _optimizer(arguments: argparse.Namespace) -> optim.Chain:
     )
 
 
-def _new_trainer(arguments: argparse.Namespace, scratch: Path) -> Trainer:
+def _new_trainer(arguments: argparse.Namespace, scratch: Path) -> CommandTrainer:
     options = {**shared.selection(arguments), "loss": _loss(arguments), "optimizer": _optimizer(arguments)}
     options |= {"precision": arguments.precision, "recompute": arguments.recompute}
     model, head = arguments.model, given(pooling=arguments.pooling, mask=arguments.mask)
@@ -132,7 +135,7 @@ def _new_trainer(arguments: argparse.Namespace, scratch: Path) -> Trainer:
         add_head(arguments.model, arguments.head, output=options.pop("output"), seed=arguments.seed, path=model, **head)
     elif head:
         raise InputError("--pooling and --mask need --head N.")
-    return Trainer(
+    return CommandTrainer(
         model, arguments.backend, labels=arguments.labels, threads=arguments.threads, seed=arguments.seed, **options
     )
 
@@ -165,12 +168,12 @@ def run(arguments: argparse.Namespace) -> None:
         )
     with tempfile.TemporaryDirectory(prefix="ort-ops-", ignore_cleanup_errors=True) as scratch:
         if arguments.resume:
-            trainer = Trainer.load(folder, arguments.backend, threads=arguments.threads)
-            resuming.compare(arguments, trainer._run.command, folder)
+            trainer = CommandTrainer.load(folder, arguments.backend, threads=arguments.threads)
+            resuming.compare(arguments, trainer.command, folder)
             trainer.lr = trainer.lr if arguments.lr is None else arguments.lr
         else:
             trainer = _new_trainer(arguments, Path(scratch))
-            trainer._run.command = resuming.record(arguments)
+            trainer.remember(resuming.record(arguments))
         _fit(trainer, arguments, folder)
         try:
             trainer.export(arguments.destination, overwrite=arguments.overwrite, merge=arguments.merge)
@@ -187,12 +190,11 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"Wrote {arguments.destination} after {trainer.steps} steps on the {trainer.backend} back end.")
 
 
-def _fit(trainer: Trainer, arguments: argparse.Namespace, folder: Path) -> None:
+def _fit(trainer: CommandTrainer, arguments: argparse.Namespace, folder: Path) -> None:
     if arguments.epochs < 1:
         raise InputError(f"--epochs is {arguments.epochs}, but must be 1 or more.")
-    # Here --epochs counts the whole run, however often it is resumed.
-    trainer._run.progress.epochs_asked = trainer._run.progress.last_epoch = arguments.epochs
-    trainer._run.rescue_folder, steps_before = folder, trainer.steps
+    trainer.end_at(arguments.epochs, rescue_folder=folder)
+    steps_before = trainer.steps
     try:
         trainer.fit(
             _data_file(arguments, arguments.data),

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.graph import dtypes, idioms
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_same_shape
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import dtypes, idioms
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_same_shape
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
 
 GELU_LINEAR, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 # These are x * sigmoid(a x + b x^3), as 1 + tanh(u) is 2 sigmoid(2 u).
@@ -96,7 +96,7 @@ ACTIVATION = register(
         shapes=lambda x, function: [x.shape],
         reference=_reference,
         decompose=_decompose,
-        half="follows",
+        autocast="follows",
     )
 )
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ort_ops.graph import idioms
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_same_shape
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import idioms
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_same_shape
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
 
 
 def _check(a: Any, b: Any, c: Any) -> None:

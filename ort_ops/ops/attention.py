@@ -3,11 +3,11 @@
 from typing import Any
 
 from ort_ops.errors import InputError
-from ort_ops.graph import dims, idioms
-from ort_ops.graph.dims import Dim, Shape
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import dims, idioms
+from ort_ops.ir.dims import Dim, Shape
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
 from ort_ops.ops.attention_formulas import Formulas
 from ort_ops.ops.attention_spans import check_mask, spans_shape
 from ort_ops.ops.seeded_dropout import SEEDED_DROPOUT
@@ -124,7 +124,7 @@ FUSED_ATTENTION = register(
         reference=_forward,
         decompose=_forward,
         sized_by=(),
-        half="always",
+        autocast="always",
     )
 )
 

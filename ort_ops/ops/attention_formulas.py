@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.graph import dtypes, idioms
-from ort_ops.graph.idioms import size_of
-from ort_ops.graph.value import Value
+from ort_ops.ir import dtypes, idioms
+from ort_ops.ir.idioms import size_of
+from ort_ops.ir.value import Value
 from ort_ops.ops.seeded_dropout import SEEDED_DROPOUT
 
 

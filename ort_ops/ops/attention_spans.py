@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.graph import dtypes, idioms
-from ort_ops.graph.dims import Shape
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.graph.registry import register
-from ort_ops.graph.value import Value
+from ort_ops.ir import dtypes, idioms
+from ort_ops.ir.dims import Shape
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
+from ort_ops.ir.table import register
+from ort_ops.ir.value import Value
 
 # A key whose bias is at most HIDDEN gets a weight of exactly 0, if another of its row is above SEEN.
 HIDDEN, SEEN = -(2.0**100), -(2.0**99)

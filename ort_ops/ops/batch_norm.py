@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.autodiff.engine import through_expansion
 from ort_ops.errors import InputError
-from ort_ops.graph import dtypes, idioms
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value, origin
+from ort_ops.ir import dtypes, idioms
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value, origin
 
 EPSILON = float(np.float32(1e-5))
 VECTORS = ("Scale", "Bias", "Mean", "Variance")
@@ -86,7 +85,7 @@ BATCH_STATISTICS = register(
         shapes=lambda x, mean, variance, momentum: [mean.shape] * 4,
         reference=_reference_statistics,
         decompose=_decompose_statistics,
-        half="follows",
+        autocast="follows",
     )
 )
 
@@ -171,7 +170,7 @@ BATCH_NORM = register(
         shapes=lambda x, *others, **attributes: [x.shape],
         reference=_forward,
         decompose=_forward,
-        half="follows",
+        autocast="follows",
     )
 )
 
@@ -186,7 +185,7 @@ BATCH_NORM_GRAD = register(
         shapes=lambda dy, *others, **attributes: [dy.shape, _channels(dy), _channels(dy), dy.shape],
         reference=_backward,
         decompose=_backward,
-        half="follows",
+        autocast="follows",
     )
 )
 
@@ -215,7 +214,7 @@ def _gradient(node: Node, dy: Value) -> Gradients:
     (x, *vectors, residual), attributes = BATCH_NORM.arguments(node)
     training = uses_own_statistics(node)
     if not training and any(node.wanted[3:5]):
-        return through_expansion(BATCH_NORM.expand, node, dy)
+        return NotImplemented
     # Relu's pattern is worked out again from X, unless that would be the only reason to keep X.
     keeps_x = training or (len(node.wanted) > 1 and node.wanted[1])
     y = node.output if attributes["relu"] and (residual is not None or not keeps_x) else None

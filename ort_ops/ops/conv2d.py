@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.autodiff.windows import Windows
 from ort_ops.errors import InputError
-from ort_ops.graph import dims, dtypes, idioms
-from ort_ops.graph.dims import Shape
-from ort_ops.graph.idioms import shape_of, size_of
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import dims, dtypes, idioms
+from ort_ops.ir.dims import Shape
+from ort_ops.ir.idioms import shape_of, size_of
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
+from ort_ops.ir.windows import Windows
 from ort_ops.ops.image_windows import SPACING, TO_FIRST, TO_LAST, Spacing, as_planes
 from ort_ops.ops.index_add import INDEX_ADD
 
@@ -121,7 +121,7 @@ CONV_2D = register(
         shapes=lambda x, w, **attributes: [_output_shape(x, w, **attributes)],
         reference=_reference,
         decompose=_decompose,
-        half="always",
+        autocast="always",
     )
 )
 
@@ -136,7 +136,7 @@ CONV_2D_GRAD = register(
         shapes=lambda dy, x, w, **attributes: [x.shape, w.shape],
         reference=_reference_grad,
         decompose=_decompose_grad,
-        half="always",
+        autocast="always",
     )
 )
 

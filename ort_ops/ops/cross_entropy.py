@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.graph import dtypes, idioms
-from ort_ops.graph.dims import Shape
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.graph.registry import register
-from ort_ops.graph.value import Value
+from ort_ops.ir import dtypes, idioms
+from ort_ops.ir.dims import Shape
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
+from ort_ops.ir.table import register
+from ort_ops.ir.value import Value
 from ort_ops.ops.row_softmax import as_matrix
 
 NO_LABEL = int(np.iinfo(np.int64).min)  # the `ignore_index` that ignores nothing
@@ -144,7 +144,7 @@ CROSS_ENTROPY = register(
         reference=_reference,
         decompose=_decompose,
         sized_by=(),
-        half="follows",
+        autocast="follows",
     )
 )
 

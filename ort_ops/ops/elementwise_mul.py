@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.graph import dims, idioms
-from ort_ops.graph.dims import Shape
-from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, check_same_shape
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import dims, idioms
+from ort_ops.ir.dims import Shape
+from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, check_same_shape
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
 from ort_ops.ops.sum_to_shape import SUM_TO_SHAPE
 
 __all__ = ["elementwise_mul"]

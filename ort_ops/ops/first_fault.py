@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.graph import dtypes, idioms
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.graph.registry import register
-from ort_ops.graph.value import Value
+from ort_ops.ir import dtypes, idioms
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
+from ort_ops.ir.table import register
+from ort_ops.ir.value import Value
 
 
 def _check(otherwise: Any, bad: Any, found: Any, other: Any, code: int) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.autodiff.windows import Windows
 from ort_ops.errors import InputError
-from ort_ops.graph import dims, idioms
-from ort_ops.graph.dims import Dim, Shape, Symbol
-from ort_ops.graph.value import Value
+from ort_ops.ir import dims, idioms
+from ort_ops.ir.dims import Dim, Shape, Symbol
+from ort_ops.ir.value import Value
+from ort_ops.ir.windows import Windows
 
 SPACING = {"strides": [1, 1], "dilations": [1, 1], "pads": [0, 0, 0, 0]}
 TO_FIRST, TO_LAST = (0, 3, 1, 2), (0, 2, 3, 1)

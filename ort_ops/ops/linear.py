@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.graph import dims, idioms
-from ort_ops.graph.dims import Dim, Shape
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import dims, idioms
+from ort_ops.ir.dims import Dim, Shape
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
 from ort_ops.ops.index_add import INDEX_ADD
 
 # X ends in `skipped` columns that are not read, and Y in `padding` columns of zeros. They let rows be aligned.
@@ -85,7 +85,7 @@ LINEAR = register(
         shapes=_shapes,
         reference=_reference,
         decompose=_decompose,
-        half="always",
+        autocast="always",
     )
 )
 

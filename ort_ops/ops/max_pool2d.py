@@ -6,15 +6,14 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ort_ops.autodiff.engine import through_expansion
-from ort_ops.autodiff.windows import flatten_image
 from ort_ops.errors import InputError
-from ort_ops.graph import contents, dims, dtypes, idioms
-from ort_ops.graph.dims import Shape
-from ort_ops.graph.idioms import shape_of, size_of
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import contents, dims, dtypes, idioms
+from ort_ops.ir.dims import Shape
+from ort_ops.ir.idioms import shape_of, size_of
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
+from ort_ops.ir.windows import flatten_image
 from ort_ops.ops import batch_norm as norm
 from ort_ops.ops.image_windows import SPACING, TO_FIRST, TO_LAST, Spacing, as_planes, check_list
 
@@ -126,7 +125,7 @@ MAX_POOL_2D = register(
         shapes=_shapes,
         reference=_reference,
         decompose=_decompose,
-        half="follows",
+        autocast="follows",
     )
 )
 
@@ -147,7 +146,7 @@ MAX_POOL_2D_GRAD = register(
         shapes=_shapes_grad,
         reference=_reference_grad,
         decompose=_decompose_grad,
-        half="follows",
+        autocast="follows",
     )
 )
 
@@ -157,7 +156,7 @@ def _gradient(node: Node, dy: Any, d_argmax: None = None, d_chosen: Value | None
     (x, *vectors), attributes = MAX_POOL_2D.arguments(node)
     training, relu, name = norm.uses_own_statistics(node), attributes.pop("relu"), f"{node.name}_grad"
     if d_chosen is not None or (not training and any(node.wanted[3:5])):
-        return through_expansion(MAX_POOL_2D.expand, node, dy, None, d_chosen)
+        return NotImplemented
     y, argmax, chosen = node.outputs
     d_scale = d_bias = None
     if relu or any(vector is not None for vector in vectors):

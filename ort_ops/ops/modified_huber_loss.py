@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.graph import idioms
-from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, ValueCheck, check_same_shape
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import idioms
+from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, ValueCheck, check_same_shape
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
 
 __all__ = ["modified_huber_loss"]
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.graph import idioms
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import idioms
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
 
 
 def as_matrix(x: Value) -> Value:
@@ -57,7 +57,7 @@ ROW_SOFTMAX = register(
         shapes=lambda x, log: [x.shape],
         reference=_reference,
         decompose=_decompose,
-        half="follows",
+        autocast="follows",
     )
 )
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.graph import dtypes, idioms
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import dtypes, idioms
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
 
 _PRIME = 2**31 - 1  # squares of residues fit int64
 _KEYS = 4
@@ -69,7 +69,7 @@ SEEDED_DROPOUT = register(
         reference=_reference,
         decompose=_decompose,
         sized_by=(),
-        half="follows",
+        autocast="follows",
     )
 )
 

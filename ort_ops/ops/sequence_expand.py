@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.graph import dims, idioms, offsets
-from ort_ops.graph.dims import Shape
-from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, check_rank
-from ort_ops.graph.ragged import operands
-from ort_ops.graph.ragged.tensor import plain, with_levels
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import dims, idioms
+from ort_ops.ir.dims import Shape
+from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, check_rank
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
 from ort_ops.ops.index_add import INDEX_ADD
+from ort_ops.ragged import offsets, operands
+from ort_ops.ragged.tensor import plain, with_levels
 
 __all__ = ["sequence_expand"]
 
@@ -102,7 +102,7 @@ SEQUENCE_EXPAND = register(
         reference=_reference,
         decompose=_decompose,
         value_checks=lambda x, bounds, y: offsets.value_checks(bounds, _stated_rows(y)),
-        half="follows",
+        autocast="follows",
     )
 )
 

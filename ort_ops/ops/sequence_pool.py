@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.graph import dims, idioms, offsets
-from ort_ops.graph.dims import Shape
-from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, ValueCheck, check_rank, check_same_shape
-from ort_ops.graph.ragged import operands
-from ort_ops.graph.ragged.tensor import with_levels
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import dims, idioms
+from ort_ops.ir.dims import Shape
+from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, ValueCheck, check_rank, check_same_shape
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
 from ort_ops.ops.sequence_expand import SEQUENCE_EXPAND_GRAD
+from ort_ops.ragged import offsets, operands
+from ort_ops.ragged.tensor import with_levels
 
 __all__ = ["sequence_pool"]
 
@@ -198,7 +198,7 @@ SEQUENCE_POOL = register(
         reference=_reference,
         decompose=_decompose,
         value_checks=offset_checks,
-        half="follows",
+        autocast="follows",
     )
 )
 

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.graph import dims, dtypes, idioms, offsets
-from ort_ops.graph.dims import Shape
-from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, ValueCheck, check_rank
-from ort_ops.graph.ragged import operands
-from ort_ops.graph.ragged.tensor import Ragged, plain
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import dims, dtypes, idioms
+from ort_ops.ir.dims import Shape
+from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, ValueCheck, check_rank
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
 from ort_ops.ops.index_add import INDEX_ADD
 from ort_ops.ops.sequence_pool import OFFSETS, ROWS, check_sequences, row_count, shape_with_rows
+from ort_ops.ragged import offsets, operands
+from ort_ops.ragged.tensor import Ragged, plain
 
 __all__ = ["sequence_repeat"]
 
@@ -144,7 +144,7 @@ SEQUENCE_REPEAT = register(
         reference=_reference,
         decompose=_decompose,
         value_checks=lambda x, bounds, repeats: _checks(bounds, repeats, idioms.size_of(x, 0)),
-        half="follows",
+        autocast="follows",
     )
 )
 

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.graph import idioms
-from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, check_same_shape
-from ort_ops.graph.ragged import operands
-from ort_ops.graph.ragged.tensor import with_levels
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import idioms
+from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, check_same_shape
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
 from ort_ops.ops.sequence_expand import SEQUENCE_EXPAND, SEQUENCE_EXPAND_GRAD, sequence_expand
 from ort_ops.ops.sequence_pool import OFFSETS, SEQUENCE_POOL, check_sequences, offset_checks, sequence_pool
+from ort_ops.ragged import operands
+from ort_ops.ragged.tensor import with_levels
 
 __all__ = ["sequence_softmax"]
 
@@ -67,7 +67,7 @@ SEQUENCE_SOFTMAX = register(
         reference=_reference,
         decompose=_decompose,
         value_checks=offset_checks,
-        half="follows",
+        autocast="follows",
     )
 )
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.graph import dims, dtypes, idioms
-from ort_ops.graph.dims import Shape
-from ort_ops.graph.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import dims, dtypes, idioms
+from ort_ops.ir.dims import Shape
+from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
 
 __all__ = ["smooth_l1_loss"]
 

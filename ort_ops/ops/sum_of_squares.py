@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ort_ops.graph import dtypes
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port
-from ort_ops.graph.registry import register
-from ort_ops.graph.value import Value
+from ort_ops.ir import dtypes
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port
+from ort_ops.ir.table import register
+from ort_ops.ir.value import Value
 
 _WIDEST_CONCAT = 32  # that ONNX Runtime allows in a CUDA graph
 

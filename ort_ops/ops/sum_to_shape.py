@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.graph import contents, dims, dtypes, idioms
-from ort_ops.graph.dims import Shape
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank
-from ort_ops.graph.registry import Gradients, register, rule
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import contents, dims, dtypes, idioms
+from ort_ops.ir.dims import Shape
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank
+from ort_ops.ir.table import Gradients, register, rule
+from ort_ops.ir.value import Node, Value
 
 
 def sum_to_shape(x: Value, shape: Value) -> Value:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.graph import dims, idioms
-from ort_ops.graph.dims import Shape
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.graph.registry import register
-from ort_ops.graph.value import Value
+from ort_ops.ir import dims, idioms
+from ort_ops.ir.dims import Shape
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
+from ort_ops.ir.table import register
+from ort_ops.ir.value import Value
 
 _WIDE = ("wide",)
 

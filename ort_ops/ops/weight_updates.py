@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.graph import dims, idioms
-from ort_ops.graph.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.graph.registry import register
-from ort_ops.graph.value import Value
+from ort_ops.ir import dims, idioms
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
+from ort_ops.ir.table import register
+from ort_ops.ir.value import Value
 
 # From the weight, its state and the gradient, all arrays or all values. `get(i)` is Scalars[i], and
 # `get(i, True)` is one minus that, taken before rounding.
@@ -33,12 +33,12 @@ def _momentum(get: Callable[..., Any], weight: Any, velocity: Any, gradient: Any
 
 
 def _adam(get: Callable[..., Any], weight: Any, mean: Any, square: Any, gradient: Any) -> list[Any]:
-    scale, rate, decay, shrink, floor, first, second = map(get, range(1, 8))
+    scale, rate, decay, shrink, eps, beta1, beta2 = map(get, range(1, 8))
     direction = gradient * scale + weight * decay
-    mean = mean * first + direction * get(6, True)
-    square = square * second + direction * get(7, True) * direction
+    mean = mean * beta1 + direction * get(6, True)
+    square = square * beta2 + direction * get(7, True) * direction
     root = square.builder.Sqrt(square) if isinstance(square, Value) else np.sqrt(square)
-    return [weight * shrink - mean / (root + floor) * rate, mean, square]
+    return [weight * shrink - mean / (root + eps) * rate, mean, square]
 
 
 def _operator(name: str, states: Sequence[str], formula: Formula, scalar_count: int) -> Operator:

@@ -1,1 +1,1 @@
-"""Functions from a model to a model."""
+"""Functions that change a graph, or the user's model before it becomes one."""

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from ort_ops.builder import Builder
 from ort_ops.errors import BackendError, nearest
-from ort_ops.graph.builder import Builder
 from ort_ops.ops import elementwise_mul
 from ort_ops.runtime import libraries
 from ort_ops.runtime.gpu.driver import library as driver_library

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 
 import numpy as np
-import onnx_ir as ir
 import onnxruntime as ort
 
 from ort_ops.runtime import backends
-from ort_ops.runtime.session import Session, open_session
+from ort_ops.runtime.session import Session
 from ort_ops.runtime.state import ALIGNMENT, HOST, Feeds, Layout, Outcome, State, bind_array, fetched
 from ort_ops.runtime.step_model import Placement, StepModel
+from ort_ops.step.graph import StepGraph
 
 
 class HostState(State):
-    def __init__(self, step: ir.Model, arrays: Feeds, placement: Placement) -> None:
+    def __init__(self, step: StepGraph, arrays: Feeds, placement: Placement) -> None:
         model = StepModel(step, placement)
         self.layout = Layout(arrays, model.in_place(arrays), model.loss_type)
-        self._placement, self._session = placement, model.open(placement.options(), placement.providers)
+        self._placement, self._session = placement, model.open_step(placement.options(), placement.providers)
         block = np.empty(self.layout.size + ALIGNMENT, np.uint8)
         self._block = block[-block.ctypes.data % ALIGNMENT :]
         for name, array in arrays.items():
@@ -42,9 +42,9 @@ class HostState(State):
         self._block[layout.state_start : layout.state_start + layout.shadow_bytes] = shadows
         return Outcome(layout.read_results(self._block))
 
-    def open(self, model: ir.Model) -> Session:
+    def open(self, graph: StepGraph) -> Session:
         placement = self._placement
-        return open_session(model, placement.backend, placement.options(), providers=placement.providers)
+        return StepModel(graph, placement).open_evaluation(placement.options(), placement.providers)
 
     def run(self, session: Session, feeds: Feeds, fetches: Sequence[str]) -> list[np.ndarray]:
         binding = self._bind_state(session)

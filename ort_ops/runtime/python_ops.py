@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
-import onnx_ir as ir
 
-from ort_ops.graph import dtypes, idioms
-from ort_ops.graph.operator import Operator, Port, blame
-from ort_ops.graph.registry import OPERATORS
-from ort_ops.graph.value import Node, Value
-from ort_ops.passes.normalise import normalise
+from ort_ops.ir import dtypes, idioms
+from ort_ops.ir.graph import Graph
+from ort_ops.ir.operator import Operator, Port, blame
+from ort_ops.ir.rewriting import rewrite
+from ort_ops.ir.table import OPERATORS
+from ort_ops.ir.value import Node, Value
 
 _DOMAIN = "ai.ort_ops.python"
 _caught: dict[int, BaseException] = {}  # by thread; a sequential session runs nodes on its caller's
@@ -80,10 +80,9 @@ def _operand(node: Node, port: Port, value: Value | None) -> Value:
     return value.astype(_wire_type(port))
 
 
-def _as_python_node(node: Node) -> Sequence[Value]:
-    operator = OPERATORS.get((node.domain, node.op_type))
-    if operator is None:
-        return node.outputs
+def _as_python_node(node: Node) -> Sequence[Value] | None:
+    if (operator := node.operator) is None:
+        return None
     inputs, attributes = operator.arguments(node)
     description = json.dumps([node.name, [value is not None for value in inputs], attributes])
     operands = [_operand(node, port, value) for port, value in zip(operator.inputs, inputs, strict=True)]
@@ -97,6 +96,5 @@ def _as_python_node(node: Node) -> Sequence[Value]:
     return operator.typed(copies, node.input(0))
 
 
-def lower(model: ir.Model) -> ir.Model:
-    program = normalise(model, _as_python_node)
-    return program.export(program.outputs)
+def lower(g: Graph) -> None:
+    rewrite(g, _as_python_node, in_bodies=True)

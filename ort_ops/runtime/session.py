@@ -4,18 +4,20 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
+import onnx_ir
 import onnxruntime as ort
 
 from ort_ops.errors import BackendError, Error, InputError
-from ort_ops.graph import files
-from ort_ops.graph.registry import OPERATORS
-from ort_ops.passes import lower
+from ort_ops.ir.graph import Graph
+from ort_ops.ir.table import OPERATORS
+from ort_ops.onnx_io import files
+from ort_ops.passes.program import through_graph
+from ort_ops.passes.schedule import lower
 from ort_ops.runtime import backends, libraries, python_ops
 from ort_ops.runtime.backends import provider_names
 
@@ -71,7 +73,7 @@ def session(model: files.ModelSource, backend: str = "auto", **keywords: Any) ->
 
 
 def open_session(
-    model: ir.Model, backend: str, sess_options: ort.SessionOptions | None = None, **keywords: Any
+    model: onnx_ir.Model, backend: str, sess_options: ort.SessionOptions | None = None, **keywords: Any
 ) -> Session:
     """`session`, for a model that is already loaded."""
     options, providers = sess_options or ort.SessionOptions(), keywords.pop("providers", None)
@@ -79,11 +81,12 @@ def open_session(
         providers = list(zip_longest(providers, keywords.pop("provider_options"), fillvalue={}))
     backend = choose_backend(backend, providers)
     if lower.uses_our_operators(model):
-        model = _prepare(model, backend, options)
+        register_for(backend, options)
+        model = through_graph(model, partial(lower_for, backend))
     return start(model, backend, options, providers, **keywords)
 
 
-def start(model: ir.Model, backend: str, options: ort.SessionOptions, providers: Any, **keywords: Any) -> Session:
+def start(model: onnx_ir.Model, backend: str, options: ort.SessionOptions, providers: Any, **keywords: Any) -> Session:
     """Open a model that is already fitted to the back end, with options that hold its library."""
     providers = backends.with_defaults(providers or backends.default_providers(backend))
     listed = provider_names(providers)
@@ -118,26 +121,29 @@ def choose_backend(backend: str, listed: Any) -> str:
     return backends.resolve("cuda" if backend == "auto" and providers == [backends.CUDA] else backend, int(device))
 
 
-def _prepare(model: ir.Model, backend: str, options: ort.SessionOptions) -> ir.Model:
-    if backend == "standard":
-        return lower.lower(model)
+def lower_for(backend: str, g: Graph) -> None:
+    """Replace our operators, unless the back end has kernels for them."""
+    if backend not in libraries.NATIVE:
+        (python_ops.lower if backend == "python" else lower.lower)(g)
+
+
+def register_for(backend: str, options: ort.SessionOptions) -> None:
     if backend == "python":
         if options.execution_mode != ort.ExecutionMode.ORT_SEQUENTIAL:
             raise BackendError("The python back end needs ORT_SEQUENTIAL execution. Set it, or use another back end.")
         libraries.register_file(options, python_ops.library_path())
-        return python_ops.lower(model)
-    libraries.register(options, backend)
-    return lower.with_functions(model)
+    elif backend in libraries.NATIVE:
+        libraries.register(options, backend)
 
 
-def _stage(model: ir.Model, options: ort.SessionOptions) -> tuple[bytes | str, tempfile.TemporaryDirectory | None]:
+def _stage(model: onnx_ir.Model, options: ort.SessionOptions) -> tuple[bytes | str, tempfile.TemporaryDirectory | None]:
     """The model as ONNX Runtime takes it, leaving external weights where they are if it can."""
     external = files.external_tensors(model)
     folders = {str(tensor.base_dir) for tensor in external}
     if len(folders) <= 1 and files.weight_bytes(model) - sum(each.nbytes for each in external) <= files.LARGEST_PROTO:
         for folder in folders:
             options.add_session_config_entry(_DATA_FOLDER, folder)
-        return ir.serde.serialize_model(model).SerializeToString(), None
+        return onnx_ir.serde.serialize_model(model).SerializeToString(), None
     scratch = tempfile.TemporaryDirectory(prefix="ort-ops-", ignore_cleanup_errors=True)
     path = Path(scratch.name, "model.onnx")
     files.save(model, path)

@@ -7,12 +7,13 @@ from math import prod
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
+import onnx_ir
 import onnxruntime as ort
 
 from ort_ops.runtime.session import Session
+from ort_ops.step.graph import StepGraph
+from ort_ops.step.layout import NEXT
 
-NEXT = "next/"
 ALIGNMENT = 256
 Feeds = Mapping[str, np.ndarray]
 Device = tuple[str, int]
@@ -33,7 +34,7 @@ class Slot:
 
     def at(self, device: Device, base: int) -> tuple[Any, ...]:
         """What an IOBinding takes after the tensor's name."""
-        return *device, int(ir.DataType.from_numpy(self.dtype)), self.shape, base + self.offset
+        return *device, int(onnx_ir.DataType.from_numpy(self.dtype)), self.shape, base + self.offset
 
 
 def lay_out(arrays: Feeds, start: int = 0) -> tuple[dict[str, Slot], int]:
@@ -113,8 +114,8 @@ class State(ABC):
         """Start one step."""
 
     @abstractmethod
-    def open(self, model: ir.Model) -> Session:
-        """A session for another model that reads this state."""
+    def open(self, graph: StepGraph) -> Session:
+        """A session for another graph that reads this state."""
 
     @abstractmethod
     def run(self, session: Session, feeds: Feeds, fetches: Sequence[str]) -> list[np.ndarray]:

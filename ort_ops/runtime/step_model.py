@@ -1,21 +1,23 @@
 """Fits a step to the back end that runs it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
+import onnx_ir
 import onnxruntime as ort
 
-from ort_ops.graph import dtypes, export
-from ort_ops.graph.operator import INTERNAL_DOMAIN
-from ort_ops.graph.value import Value
-from ort_ops.passes import in_place
-from ort_ops.passes.normalise import normalise
-from ort_ops.runtime import backends, libraries
-from ort_ops.runtime.session import Session, open_session, start
-from ort_ops.runtime.state import NEXT
+from ort_ops.ir import dtypes
+from ort_ops.ir.inspection import run_passes
+from ort_ops.ir.operator import INTERNAL_DOMAIN
+from ort_ops.ir.value import Value, live_nodes
+from ort_ops.passes.schedule import in_place
+from ort_ops.runtime import backends
+from ort_ops.runtime.session import Session, lower_for, register_for, start
+from ort_ops.step.graph import StepGraph
+from ort_ops.step.layout import NEXT
 
 _FATAL_ONLY = 4
 
@@ -45,12 +47,11 @@ class Placement:
 
 
 class StepModel:
-    """A step in a builder, from which sessions are opened."""
+    """A linked graph, which this takes over, and from which it opens sessions."""
 
-    def __init__(self, model: ir.Model, placement: Placement) -> None:
-        program = normalise(model)
-        self.builder, self.outputs, self._placement = program.builder, program.outputs, placement
-        self._ir_version = model.ir_version
+    def __init__(self, graph: StepGraph, placement: Placement) -> None:
+        self._graph, self.builder, self.outputs, self._placement = graph, graph.builder, graph.outputs, placement
+        run_passes({"lower": partial(lower_for, placement.backend)}, self.builder, self.builder)
 
     @property
     def loss_type(self) -> np.dtype:
@@ -60,27 +61,23 @@ class StepModel:
         """Those of the state's tensors whose next values can be written over them."""
         if not self._placement.has_own_kernels:
             return set()
-        g, outputs = self.builder, list(self.outputs.values())
-        pairs = {name: (g.inputs[name], self.outputs[NEXT + name]) for name in names}
-        return in_place.overwritable(export.live_nodes(g.nodes, outputs)[0], pairs, outputs)
+        pairs = {name: (self.builder.inputs[name], self.outputs[NEXT + name]) for name in names}
+        return in_place.overwritable(self.builder.nodes, pairs, list(self.outputs.values()))
 
-    def open(
+    def open_step(
         self, options: ort.SessionOptions, providers: Sequence[Any], more_outputs: Mapping[str, Value] | None = None
     ) -> Session:
         """A session of the graph as it now stands."""
-        g, placement, outputs = self.builder, self._placement, {**self.outputs, **(more_outputs or {})}
         # The step is fused already, and its order of nodes is what keeps memory low.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-        nodes, is_native = g.nodes, placement.backend in libraries.NATIVE
-        try:
-            if is_native:
-                g.nodes = in_place.merge_repeats(export.live_nodes(nodes, outputs.values())[0])
-            model = export.to_model(g, outputs, bare_domain=INTERNAL_DOMAIN)
-        finally:
-            g.nodes = nodes
-        model.ir_version = max(model.ir_version, self._ir_version)
-        if not is_native:
-            return open_session(model, placement.backend, options, providers=providers)
-        libraries.register(options, placement.backend)
-        return start(model, placement.backend, options, providers)
+        graph = replace(self._graph, outputs={**self.outputs, **(more_outputs or {})})
+        nodes = in_place.merge_repeats(live_nodes(self.builder.nodes, graph.outputs.values())[0])
+        return self._start(graph.to_model(INTERNAL_DOMAIN, nodes), options, providers)
+
+    def open_evaluation(self, options: ort.SessionOptions, providers: Sequence[Any]) -> Session:
+        return self._start(self._graph.to_model(), options, providers)
+
+    def _start(self, model: onnx_ir.Model, options: ort.SessionOptions, providers: Sequence[Any]) -> Session:
+        register_for(self._placement.backend, options)
+        return start(model, self._placement.backend, options, providers)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
+import onnx_ir
 
 from ort_ops.errors import BackendError, Error
-from ort_ops.graph import dtypes, files
-from ort_ops.graph.export import live_nodes
-from ort_ops.graph.value import Node
-from ort_ops.passes.normalise import normalise
+from ort_ops.ir import dtypes
+from ort_ops.ir.value import Node, live_nodes
+from ort_ops.onnx_io import files
+from ort_ops.passes.program import import_model
 from ort_ops.runtime.backends import BACKENDS, problem
 from ort_ops.runtime.session import open_session
 from ort_ops.testing.running import MASKED, Feeds, Mismatch, as_declared, quiet_options, run
@@ -30,7 +30,7 @@ def _difference(actual: np.ndarray, expected: np.ndarray, tolerance: float, floo
     return None
 
 
-def _results(model: ir.Model, backend: str, feeds: Feeds) -> dict[str, Any]:
+def _results(model: onnx_ir.Model, backend: str, feeds: Feeds) -> dict[str, Any]:
     session = open_session(model, backend, quiet_options())
     try:
         return run(session, feeds)
@@ -51,7 +51,7 @@ def check_backends(
     names = [name for name in reversed(BACKENDS) if problem(name) is None] if backends is None else list(backends)
     if len(set(names)) < 2:
         raise BackendError(f"A comparison needs two back ends, but has only {names}. Run `ort-ops info`.")
-    program = normalise(files.load(model))
+    program = import_model(files.load(model))
     g = program.builder
     given = as_declared(g, feeds)
     nodes, read = live_nodes(g.nodes, program.outputs.values())

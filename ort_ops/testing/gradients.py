@@ -10,9 +10,10 @@ import numpy as np
 
 from ort_ops import api
 from ort_ops.errors import ModelError
-from ort_ops.graph import dtypes, files
-from ort_ops.passes.normalise import normalise
-from ort_ops.passes.weights import trainable_initializers
+from ort_ops.ir import dtypes
+from ort_ops.onnx_io import files
+from ort_ops.passes.model.weights import trainable_initializers
+from ort_ops.passes.program import import_model
 from ort_ops.runtime.session import session
 from ort_ops.testing.oracle import Oracle, flat, parts, shaped
 from ort_ops.testing.running import FLOAT_TYPES, MASKED, Feeds, Mismatch, as_declared, quiet_options, run
@@ -133,7 +134,7 @@ def check_gradients(
     names are returned. Each is probed in about `probes` directions. Where kinks or rounding hide the
     answer in most of them, there is a warning.
     """
-    program = normalise(files.load(model))
+    program = import_model(files.load(model))
     g, random = program.builder, np.random.default_rng(seed)
     given = as_declared(g, feeds)
     outputs = _names(

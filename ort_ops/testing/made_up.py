@@ -4,20 +4,18 @@ import numpy as np
 
 from ort_ops import limits
 from ort_ops.errors import InputError, ModelError
-from ort_ops.graph import dtypes
-from ort_ops.graph.builder import Builder
-from ort_ops.graph.dims import Dim
-from ort_ops.graph.operator import DOMAINS
-from ort_ops.graph.ragged import names
-from ort_ops.graph.registry import OPERATORS
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import dtypes
+from ort_ops.ir.dims import Dim
+from ort_ops.ir.graph import Graph
+from ort_ops.ir.value import Node, Value
+from ort_ops.ragged import names
 
 _BATCH, _LENGTH, _IMAGE_SIDE = 2, 5, 32
 
 
 def _role(node: Node, value: Value) -> str | None:
     """Which input of one of our operators the value is."""
-    ports = OPERATORS[node.domain, node.op_type].inputs if node.domain in DOMAINS else ()
+    ports = node.operator.inputs if node.operator else ()
     return next((port.name for port, given in zip(ports, node.inputs, strict=False) if given is value), None)
 
 
@@ -35,7 +33,7 @@ def _stated_count(bounds: Value, guess: int) -> int:
     return bounds.shape[0] - 1 if bounds.shape and isinstance(bounds.shape[0], int) else guess
 
 
-def made_up_feeds(g: Builder, seed: int = 0) -> dict[str, np.ndarray]:
+def made_up_feeds(g: Graph, seed: int = 0) -> dict[str, np.ndarray]:
     """Random floats; 0s and 1s for integers and labels, which suit masks and tokens too; valid offsets."""
     random, sizes, feeds = np.random.default_rng(seed), dict[Dim, int](), {}
 

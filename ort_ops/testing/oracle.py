@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
+import onnx_ir
 
 from ort_ops.errors import BackendError, ModelError
-from ort_ops.graph import dtypes, files
-from ort_ops.passes import lower
+from ort_ops.ir import dtypes
+from ort_ops.onnx_io import files
+from ort_ops.passes.program import through_graph
+from ort_ops.passes.schedule import lower
 from ort_ops.runtime.session import open_session
 from ort_ops.testing.running import FLOAT_TYPES, Feeds, quiet_options, run
 
@@ -36,7 +38,7 @@ def shaped(vector: np.ndarray, like: Any, dtype: Any = None) -> Any:
     return arrays if isinstance(like, list) else arrays[0]
 
 
-def _widen(message: Any, narrow: Sequence[int], wide: ir.DataType) -> None:
+def _widen(message: Any, narrow: Sequence[int], wide: onnx_ir.DataType) -> None:
     """Change the float types throughout a protobuf."""
     if isinstance(message, onnx.TensorProto):
         if message.data_type in narrow:
@@ -59,7 +61,7 @@ class Oracle:
         self, source: files.ModelSource, feeds: Feeds, variables: Sequence[str], outputs: Sequence[str]
     ) -> None:
         model = files.load(source)
-        model = lower.lower(model) if lower.uses_our_operators(model) else model
+        model = through_graph(model, lower.lower) if lower.uses_our_operators(model) else model
         model.ir_version = max(model.ir_version, 4)
         graph, self._feeds = model.graph, dict(feeds)
         for name in (name for name in variables if name not in feeds):
@@ -67,8 +69,8 @@ class Oracle:
             assert value.const_value is not None
             self._feeds[name], value.const_value = value.const_value.numpy(), None
             value.type, value.shape = (
-                ir.TensorType(dtypes.parse(self._feeds[name].dtype)),
-                ir.Shape(self._feeds[name].shape),
+                onnx_ir.TensorType(dtypes.parse(self._feeds[name].dtype)),
+                onnx_ir.Shape(self._feeds[name].shape),
             )
             graph.inputs.extend([value] * (not value.is_graph_input()))
         self.start = {name: self._feeds[name] for name in variables}
@@ -86,7 +88,7 @@ class Oracle:
         if self._restarts and not self._repeats(outputs):
             raise ModelError("The model draws random numbers, so differences mean nothing. Give its nodes a `seed`.")
 
-    def _open(self, proto: onnx.ModelProto, narrow: Sequence[ir.DataType], wide: ir.DataType) -> None:
+    def _open(self, proto: onnx.ModelProto, narrow: Sequence[onnx_ir.DataType], wide: onnx_ir.DataType) -> None:
         self._model = onnx.ModelProto.FromString(proto.SerializeToString())
         _widen(self._model, narrow, wide)
         self._types = {each.numpy(): wide.numpy() for each in narrow}

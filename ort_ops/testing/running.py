@@ -10,7 +10,7 @@ import onnx
 import onnxruntime as ort
 
 from ort_ops.errors import Error, InputError, nearest
-from ort_ops.graph.builder import Builder
+from ort_ops.ir.graph import Graph
 
 Feeds = Mapping[str, Any]
 FLOAT_TYPES = ("bfloat16", "float16", "float32", "float64")  # from the least precise
@@ -30,7 +30,7 @@ def quiet_options(optimise: bool = True) -> ort.SessionOptions:
     return options
 
 
-def as_declared(g: Builder, feeds: Feeds) -> dict[str, Any]:
+def as_declared(g: Graph, feeds: Feeds) -> dict[str, Any]:
     """The feeds as arrays of the inputs' types."""
     for name in feeds.keys() - g.inputs.keys():
         raise InputError(f"The model has no input {name!r}. {nearest(name, g.inputs)}")

@@ -9,7 +9,7 @@ import onnxruntime as ort
 import pytest
 
 import ort_ops
-from ort_ops.graph.registry import RULES
+from ort_ops.ir.table import RULES
 from tests.autodiff.differences import check, plain_session
 from tests.support import open_session, parse, run
 

@@ -16,14 +16,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ort_ops
-from ort_ops.graph.export import to_model
-from ort_ops.graph.operator import INTERNAL_DOMAIN
-from ort_ops.passes.variadic import split_variadic
+from ort_ops.ir.operator import INTERNAL_DOMAIN
+from ort_ops.onnx_io.export import to_model
+from ort_ops.passes.canonicalise.variadic import split_variadic
 from ort_ops.runtime import backends
 from ort_ops.runtime.session import open_session
-from ort_ops.training import step
-from ort_ops.training.options import Options
-from ort_ops.training.plan import make_plan
+from ort_ops.step import backward, forward
+from ort_ops.step.draft import Draft
+from ort_ops.step.options import Options
+from ort_ops.step.plan import make_plan
 from tests.random_graphs.cases import draw
 from tests.random_graphs.draft import MOST_ELEMENTS
 from tests.random_graphs.float64 import LOSSES
@@ -134,11 +135,13 @@ def _optimised(case, backend):
 def _plain(case, graph_optimisers, providers=None):
     """Each node's own gradient rule, with no pattern, no pass and no kernel of ours."""
     options = Options(**_options(case))
-    plan = make_plan(case.model, options)
-    step.enter_training_mode(plan, options)
-    g, loss = plan.program.builder, step.add_loss(plan.program, options)[-1]
-    gradients = step.differentiate(plan, loss, g.input("scale", loss.dtype, []))
+    draft = Draft(make_plan(case.model, options), options)
+    forward.enter_training_mode(draft)
+    forward.add_loss(draft)
+    g, loss = draft.g, draft.loss
+    gradients = backward.weight_gradients(draft.plan, loss, g.input("scale", loss.dtype, []))
     outputs = {"loss": loss, **{f"d_{name}": gradient for name, gradient in gradients.items()}}
+    g.roots = set(outputs.values())
     split_variadic(g)
     settings = ort.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = 1, 4

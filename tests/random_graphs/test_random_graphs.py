@@ -5,7 +5,7 @@ from tests.support import ROTATION
 
 pytest.importorskip("torch")
 
-from ort_ops.graph.registry import RULES
+from ort_ops.ir.table import RULES
 from tests.random_graphs.cases import draw
 from tests.random_graphs.comparison import judge
 

@@ -1,32 +1,26 @@
 """Finds what exporters write for our operators, and puts the operators there."""
 
-from collections.abc import Sequence
+import onnx_ir
 
-import onnx_ir as ir
-
-from ort_ops.graph.export import live_nodes
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir.rewriting import eliminate_dead_code, first_of, rewrite
+from ort_ops.onnx_io.export import WEIGHT_MARK
 from ort_ops.passes.fuse import repeats, robust_losses
-from ort_ops.passes.normalise import normalise
-from ort_ops.passes.splice import splice
+from ort_ops.passes.program import import_model
 
-_FINDERS = (robust_losses.find, repeats.find)
+# A loss that is summed goes first, since its last node alone would hide the others.
+_SWEEPS = [[robust_losses.reduced], [robust_losses.elementwise, repeats.by_counts, repeats.by_one_count]]
 
 
-def fuse(model: ir.Model) -> tuple[ir.Model, list[str]]:
+def fuse(model: onnx_ir.Model) -> tuple[onnx_ir.Model, list[str]]:
     """The model with each pattern of its main graph replaced, and a sentence for each change."""
-    program = normalise(model)
+    program = import_model(model)
     g = program.builder
-    # Every pattern is found before any is replaced, since a replacement hides the nodes behind it.
-    matches = {node: match for node in g.nodes if not node.domain for find in _FINDERS if (match := find(node))}
-    results: dict[Node, Value] = {}
-
-    def replace(node: Node) -> Sequence[Value] | None:
-        if node in matches:
-            results[node] = matches[node].build()
-        return [results[node]] if node in results else None
-
-    splice(g, replace)
-    needed = live_nodes(g.nodes, program.outputs.values())[1]
-    changes = [f"'{node.output.name}': {matches[node].summary}" for node, result in results.items() if result in needed]
-    return program.export(program.outputs), changes
+    for value, tensor in g.initializers.items():
+        if WEIGHT_MARK in tensor.metadata_props:
+            value.known = None  # no pattern may take a weight for a constant
+    eliminate_dead_code(g)
+    names = {node: node.output.name for node in g.nodes}
+    for patterns in _SWEEPS:
+        rewrite(g, first_of(*patterns))
+    said = ((name, g.remarks[node]) for node, name in names.items() if node in g.remarks)
+    return program.export(program.outputs), [f"'{name}': {each.text}" for name, each in said if not each.is_miss]

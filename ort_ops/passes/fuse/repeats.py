@@ -5,42 +5,48 @@ running the nodes on trial inputs then rules out anything that only looks alike.
 """
 
 import numpy as np
-import onnxruntime as ort
 
 from ort_ops import limits
-from ort_ops.graph import contents, control, dims, dtypes, export, files, idioms
-from ort_ops.graph.value import Body, Node, Value
+from ort_ops.ir import contents, control, dims, dtypes, idioms
+from ort_ops.ir.formulas import ANY, Formula, behind, op
+from ort_ops.ir.graph import Remark
+from ort_ops.ir.queries import made_by
+from ort_ops.ir.rewriting import Results, pattern
+from ort_ops.ir.value import Body, Node, Value
+from ort_ops.onnx_io import export
 from ort_ops.ops import sequence_expand
-from ort_ops.passes.fuse.match import Match, source
 
-_VIEWS = ("Reshape", "Unsqueeze", "Squeeze", "Cast")
 _TRIALS = ([2, 0, 3, 1], [0, 1, 0, 70, 2], [1, 1, 5, 0])  # counts
 _TRIAL_SIZE = 2  # of any other dimension that is not constant
 
 
-def _follow(value: Value | None, *steps: tuple[str, int]) -> Value | None:
-    """Walk up through nodes of these types, each time by the given input, ignoring changes of shape."""
-    for op_type, index in steps:
-        node = source(value, op_type, through=_VIEWS)
-        value = None if node is None else node.optional(index)
+def _unshaped(value: Value) -> Value:
+    while node := made_by(value, "Reshape", "Unsqueeze", "Squeeze", "Cast"):
+        value = node.input(0)
     return value
 
 
-def _outline(node: Node) -> tuple[Value | None, Value | None]:
-    """The rows and the counts, if the node ends one of the exporters' spellings."""
-    if node.op_type == "Gather":  # dynamo
-        steps = ("GatherND", 1), ("Sub", 1), ("ReduceSum", 0), ("Less", 1), ("CumSum", 0)
-        return node.input(0), _follow(node.input(1), *steps)
-    if node.op_type == "Concat":  # TorchScript, with a constant number of rows
-        piece, cut = node.input(0), [("Split", 0)]
-    elif node.op_type == "ConcatFromSequence" and (loop := source(node.input(0), "Loop")):
-        insert = source(loop.bodies["body"].outputs[-1], "SequenceInsert")
-        if insert is None:
-            return None, None
-        piece, cut = insert.input(1), [("SequenceAt", 0), ("SplitToSequence", 0)]
-    else:
-        return None, None
-    return _follow(piece, ("Expand", 0), *cut), _follow(piece, ("Expand", 1), ("Where", 2), ("Concat", 1), *cut)
+def _path(end: Formula, *steps: tuple[str, int]) -> Formula:
+    """Leads up through nodes of these types, each time by the given input, ignoring changes of shape."""
+    for op_type, index in reversed(steps):
+        end = behind(_unshaped, op[op_type](*[ANY] * index, end))
+    return end
+
+
+def _last_inserted(sequence: Value) -> Value | None:
+    loop = made_by(sequence, "Loop")
+    insert = loop and made_by(loop.bodies["body"].outputs[-1], "SequenceInsert")
+    return insert.input(1) if insert else None
+
+
+def _outline(x: Formula, counts: Formula) -> Formula:
+    def piece(*cut: tuple[str, int]) -> Formula:
+        return behind(_unshaped, op.Expand(_path(x, *cut), _path(counts, ("Where", 2), ("Concat", 1), *cut)))
+
+    dynamo = op.Gather(x, _path(counts, ("GatherND", 1), ("Sub", 1), ("ReduceSum", 0), ("Less", 1), ("CumSum", 0)))
+    unrolled = op.Concat(piece(("Split", 0)))  # TorchScript, with a constant number of rows
+    looped = op.ConcatFromSequence(behind(_last_inserted, piece(("SequenceAt", 0), ("SplitToSequence", 0))))
+    return dynamo | unrolled | looped
 
 
 def _run_alone(result: Value, given: dict[Value, np.ndarray]) -> np.ndarray | None:
@@ -63,14 +69,10 @@ def _run_alone(result: Value, given: dict[Value, np.ndarray]) -> np.ndarray | No
     with g.scope():
         stand_ins = {value: g.constant(array) for value, array in arrays.items()}
         copy = control.inline(Body([], region, [result]), [], stand_ins)[0]
-        trial = files.to_proto(export.to_fragment(g, [idioms.widen(copy)])).SerializeToString()
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    try:
-        return ort.InferenceSession(trial, options, ["CPUExecutionProvider"]).run(None, {})[0]
-    except Exception:  # whatever fails on valid counts is something else
-        return None
+        try:
+            return export.evaluate(g, {}, [idioms.widen(copy)])[0]
+        except Exception:  # whatever fails on valid counts is something else
+            return None
 
 
 def _repeats_rows(result: Value, x: Value, counts: Value) -> bool:
@@ -90,24 +92,26 @@ def _repeats_rows(result: Value, x: Value, counts: Value) -> bool:
     return True
 
 
-def _by_counts(node: Node) -> Match | None:
-    x, counts = _outline(node)
-    if x is None or counts is None or not x.shape or counts.rank != 1 or counts.dtype != dtypes.INT64:
+@pattern("repeat_interleave", _outline)
+def by_counts(node: Node, x: Value, counts: Value) -> Results:
+    if node.output.dtype not in dtypes.FLOATS or not x.shape or counts.rank != 1 or counts.dtype != dtypes.INT64:
         return None
     if dims.shapes_differ(x.shape[:1], counts.shape) or not _repeats_rows(node.output, x, counts):
         return None
     g = node.builder
-    return Match("SequenceExpand", lambda: sequence_expand(x, g.vector(0, g.CumSum(counts, 0))))
+    g.remarks[node] = Remark("SequenceExpand")
+    return sequence_expand(x, g.vector(0, g.CumSum(counts, 0)))
 
 
-def _by_one_count(node: Node) -> Match | None:
+@pattern(
+    "repeat_interleave",
+    lambda x, axes: op["Reshape", "Flatten"](op["Expand", "Tile"](op.Unsqueeze(x, axes)).named("copies")),
+)
+def by_one_count(node: Node, x: Value, axes: Value, copies: Node) -> Results:
     """[N, ...] to [N, 1, ...] to [N, count, ...] to [N * count, ...]."""
-    copies = source(node.input(0), "Expand", "Tile")
-    opened = None if copies is None else source(copies.input(0), "Unsqueeze")
-    if copies is None or opened is None or contents.integers(opened.input(1)) != [1]:
+    g, result, factors = node.builder, node.output.shape, contents.integers(copies.input(1))
+    if x.dtype not in dtypes.FLOATS or contents.integers(axes) != [1]:
         return None
-    g, x, result = node.builder, opened.input(0), node.output.shape
-    factors = contents.integers(copies.input(1))
     if not x.shape or not result or result[1:] != x.shape[1:]:
         return None
     if copies.op_type == "Tile":
@@ -118,16 +122,6 @@ def _by_one_count(node: Node) -> Match | None:
         count = shape[1] if shape[:1] + shape[2:] == x.shape else None
     if not isinstance(count, int) or count < 2:
         return None
-
-    def build() -> Value:
-        rows = idioms.size_of(x, 0)
-        # An empty Y states the number of rows, so that the kernel need not read it back from the GPU.
-        return sequence_expand(x, idioms.arange(rows + 1) * count, idioms.full(g.vector(rows * count, 0), 0, x))
-
-    return Match(f"SequenceExpand, each row {count} times", build)
-
-
-def find(node: Node) -> Match | None:
-    if node.output.dtype not in dtypes.FLOATS:
-        return None
-    return _by_one_count(node) if node.op_type in ("Reshape", "Flatten") else _by_counts(node)
+    g.remarks[node], rows = Remark(f"SequenceExpand, each row {count} times"), idioms.size_of(x, 0)
+    # An empty Y states the number of rows, so that the kernel need not read it back from the GPU.
+    return sequence_expand(x, idioms.arange(rows + 1) * count, idioms.full(g.vector(rows * count, 0), 0, x))

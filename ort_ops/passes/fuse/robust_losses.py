@@ -5,73 +5,44 @@ their coefficients decide.
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.polynomial import Polynomial
 
-from ort_ops.graph import contents, dims, dtypes, idioms
-from ort_ops.graph.export import WEIGHT_MARK
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import contents, dims, dtypes, idioms
+from ort_ops.ir.formulas import Formula, formula, op
+from ort_ops.ir.graph import Remark
+from ort_ops.ir.queries import made_by
+from ort_ops.ir.rewriting import Results, pattern
+from ort_ops.ir.value import Node, Value, origin
 from ort_ops.ops import smooth_l1_loss
-from ort_ops.passes.fuse.match import Match, source
+from ort_ops.passes import polynomials
 
 _DEEPEST_FORMULA = 8
 # How far rounding alone can move a product of a few constants.
 _ROUNDING = {dtypes.DOUBLE: 1e-6, dtypes.FLOAT: 1e-6, dtypes.DataType.FLOAT16: 2e-3, dtypes.DataType.BFLOAT16: 2e-2}
 
 
-def _number(value: Value, rank: int) -> float | None:
-    """The value of a constant that holds one number, and whose shape cannot broadcast a result of this rank."""
-    g, tensor = value.builder, value.builder.initializers.get(value)
-    if value.known is None and (cast := source(value, "Cast", "CastLike")) and value.dtype in dtypes.FLOATS:
-        return _number(cast.input(0), rank)
-    if value.known is None or value.known.size != 1 or value.known.ndim > rank:
-        return None
-    is_weight = tensor is not None and WEIGHT_MARK in g.initializers[value].metadata_props
-    return (
-        None
-        if is_weight or (value.known.dtype == object and contents.integers(value) is None)
-        else float(value.known.item())
-    )
-
-
 def _same(a: Value, b: Value) -> bool:
     """Whether two values are one, or the same subtraction written twice."""
-    first, second = source(a, "Sub"), source(b, "Sub")
-    return a is b or (first is not None and second is not None and first.inputs == second.inputs)
+    first, second = made_by(a, "Sub"), made_by(b, "Sub")
+    return origin(a) is origin(b) or (first is not None and second is not None and first.inputs == second.inputs)
 
 
-def _polynomial(value: Value, diff: Value, depth: int = 0) -> tuple[Polynomial, bool] | None:
-    """The value as a polynomial in |diff|, and whether that is still to be multiplied by the sign of diff."""
-    if _same(value, diff):
-        return Polynomial([0, 1]), True
-    if (number := _number(value, diff.rank or 0)) is not None:
-        return Polynomial([number]), False
-    node = source(value, "Abs", "Add", "Sub", "Mul", "Div", "Pow", "Neg", "Reciprocal")
-    if node is None or depth > _DEEPEST_FORMULA:
+def _coefficients(value: Value, diff: Value) -> dict[int, float] | None:
+    """Those of the value as a polynomial in |diff|, by power, if the sign of diff does not matter to it."""
+
+    def unknown(each: Value) -> polynomials.Polynomial | None:
+        size = made_by(each, "Abs")
+        return polynomials.A if _same(each, diff) else polynomials.B if size and _same(size.input(0), diff) else None
+
+    found, merged = polynomials.read(value, unknown, _DEEPEST_FORMULA), defaultdict[int, float](float)
+    if found is None or any(signed % 2 for signed, _ in found):
         return None
-    if node.op_type == "Abs":
-        return (Polynomial([0, 1]), False) if _same(node.input(0), diff) else None
-    operands = [_polynomial(node.input(index), diff, depth + 1) for index in range(len(node.inputs))]
-    if operands[0] is None or operands[-1] is None:
-        return None
-    (a, a_signed), (b, b_signed) = operands[0], operands[-1]
-    constant = b.coef[0] if b.degree() == 0 and not b_signed else 0
-    match node.op_type:
-        case "Neg":
-            return -a, a_signed
-        case "Add" | "Sub" if a_signed == b_signed:
-            return (a + b if node.op_type == "Add" else a - b), a_signed
-        case "Mul":
-            return a * b, a_signed != b_signed
-        case "Div" if constant:
-            return a / constant, a_signed
-        case "Reciprocal" if constant:
-            return Polynomial([1 / constant]), False
-        case "Pow" if constant == 2:
-            return a * a, False
-    return None
+    for powers, coefficient in found.items():
+        merged[sum(powers)] += coefficient
+    return {power: coefficient for power, coefficient in merged.items() if coefficient}
 
 
 @dataclass(frozen=True)
@@ -88,7 +59,7 @@ class _Loss:
         return f"SmoothL1Loss with beta {self.beta:g}{scaled}"
 
     def operands(self) -> list[Value]:
-        node = source(self.diff, "Sub")
+        node = made_by(self.diff, "Sub")
         if node is None:
             return [self.diff, idioms.zeros_like(self.diff)]
         x, y = node.input(0), node.input(1)
@@ -112,34 +83,25 @@ class _Loss:
         return total.reshape([1] * (node.output.rank or 0))
 
 
-def _loss(where: Node | None) -> _Loss | None:
-    if where is None or where.output.dtype not in dtypes.FLOATS:
-        return None
-    test = source(where.input(0), "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
-    if test is None:
-        return None
-    small, large = test.inputs if test.op_type.startswith("Less") else test.inputs[::-1]
-    for size, bound, near, far in ((small, large, 1, 2), (large, small, 2, 1)):
-        if (magnitude := source(size, "Abs")) and bound is not None:
-            diff = magnitude.input(0)
-            limit, quadratic, linear = (
-                _polynomial(each, diff) for each in (bound, where.input(near), where.input(far))
-            )
-            if limit and quadratic and linear and not (limit[1] or quadratic[1] or linear[1]):
-                return _from_coefficients(diff, *(each[0].trim().coef for each in (limit, quadratic, linear)))
-    return None
+def _branches(diff: Formula, bound: Formula, near: Formula, far: Formula) -> Formula:
+    size, less, greater = op.Abs(diff), op["Less", "LessOrEqual"], op["Greater", "GreaterOrEqual"]
+    is_near, is_far = less(size, bound) | greater(bound, size), less(bound, size) | greater(size, bound)
+    return op.Where(is_near, near, far) | op.Where(is_far, far, near)
 
 
-def _from_coefficients(diff: Value, limit: np.ndarray, quadratic: np.ndarray, linear: np.ndarray) -> _Loss | None:
-    if (len(limit), len(quadratic), len(linear)) != (1, 3, 2) or not 0 < limit[0] < math.inf or diff.dtype is None:
+def _loss(result: Value, diff: Value, *parts: Value) -> _Loss | None:
+    # A constant of one entry can still add axes.
+    if diff.dtype is None or diff.dtype not in dtypes.FLOATS or result.rank != diff.rank:
         return None
-    if (sub := source(diff, "Sub")) and dims.shapes_differ(sub.input(0).shape, sub.input(1).shape):
+    bound, near, far = (_coefficients(each, diff) for each in parts)
+    if not (bound and near and far) or (bound.keys(), near.keys(), far.keys()) != ({0}, {2}, {0, 1}):
+        return None
+    if (sub := made_by(diff, "Sub")) and dims.shapes_differ(sub.input(0).shape, sub.input(1).shape):
         return None  # broadcasting first would cost more than fusing saves
-    beta, scale = float(limit[0]), float(linear[1])
-    expected = [0, 0, 0.5 * scale / beta, -0.5 * scale * beta]
-    if not np.allclose([*quadratic, linear[0]], expected, rtol=_ROUNDING[diff.dtype], atol=0):
-        return None
-    return _Loss(diff, beta, scale)
+    beta, scale = bound[0], far[1]
+    expected = [0.5 * scale / beta, -0.5 * scale * beta]
+    fits = 0 < beta < math.inf and np.allclose([near[2], far[0]], expected, rtol=_ROUNDING[diff.dtype], atol=0)
+    return _Loss(diff, beta, scale) if fits else None
 
 
 def _reduces_everything(node: Node) -> bool:
@@ -149,18 +111,18 @@ def _reduces_everything(node: Node) -> bool:
     return axes is None or {axis % rank for axis in contents.integers(axes) or ()} == set(range(rank))
 
 
-def find(node: Node) -> Match | None:
-    if node.op_type == "Where" and (loss := _loss(node)):
-        return Match(loss.summary, loss.elementwise)
+@pattern("smooth L1", _branches)
+def elementwise(node: Node, diff: Value, bound: Value, near: Value, far: Value) -> Results:
+    if (loss := _loss(node.output, diff, bound, near, far)) is None:
+        return None
+    node.builder.remarks[node] = Remark(loss.summary)
+    return loss.elementwise()
+
+
+@pattern("smooth L1", op["ReduceSum", "ReduceMean"](formula(_branches)).where(_reduces_everything))
+def reduced(node: Node, diff: Value, bound: Value, near: Value, far: Value) -> Results:
     # The sum of a row of halves could overflow where their mean does not.
-    if (
-        node.op_type in ("ReduceSum", "ReduceMean")
-        and node.output.dtype not in dtypes.HALVES
-        and _reduces_everything(node)
-    ):
-        whole = _loss(source(node.input(0), "Where"))
-        if whole is not None:
-            return Match(
-                f"the {node.op_type.removeprefix('Reduce').lower()} of {whole.summary}", lambda: whole.reduced(node)
-            )
-    return None
+    if node.output.dtype in dtypes.HALVES or (loss := _loss(node.input(0), diff, bound, near, far)) is None:
+        return None
+    node.builder.remarks[node] = Remark(f"the {node.op_type.removeprefix('Reduce').lower()} of {loss.summary}")
+    return loss.reduced(node)

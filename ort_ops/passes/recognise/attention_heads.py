@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ort_ops.graph import contents, dims
-from ort_ops.graph.dims import Shape, Symbol
-from ort_ops.graph.idioms import size_of
-from ort_ops.graph.value import Node, Value, origin
-from ort_ops.passes.recognise.view import made_by, number
+from ort_ops.ir import contents, dims
+from ort_ops.ir.dims import Shape, Symbol
+from ort_ops.ir.formulas import formula, op
+from ort_ops.ir.idioms import size_of
+from ort_ops.ir.queries import made_by, number
+from ort_ops.ir.value import Node, Value, origin
 
 IN_ORDER, HEADS_FIRST, TRANSPOSED = (0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 1, 2)
+_SWAP = formula(lambda x: op.Reshape(op.Transpose(op.Reshape(x).named("stack"), perm=[0, 2, 1])))
+_REPEAT = formula(lambda x, axes: op.Reshape(op.Expand(op.Unsqueeze(x, axes)).named("expand")))
 
 
 def scaled(value: Value) -> tuple[Value, float] | None:
@@ -35,12 +38,11 @@ def _shape(value: Value, rank: int) -> Shape | None:
 
 def _swapped_through_stack(value: Value) -> Value | None:
     """`x`, if this swaps the last axes of `x` by way of rank 3, as the dynamo exporter does."""
-    swap = (outer := made_by(value, "Reshape")) and made_by(outer.input(0), "Transpose")
-    inner = swap and swap.attribute("perm") == [0, 2, 1] and made_by(swap.input(0), "Reshape")
-    if not inner or not (before := _shape(inner.input(0), 4)) or not (stack := _shape(inner.output, 3)):
+    found = _SWAP.find(value)
+    if not found or not (before := _shape(found["x"], 4)) or not (stack := _shape(found["stack"].output, 3)):
         return None
     is_swap = stack[1:] == before[2:] and value.shape == (*before[:2], before[3], before[2])
-    return inner.input(0) if is_swap else None
+    return found["x"] if is_swap else None
 
 
 @dataclass(frozen=True)
@@ -73,16 +75,10 @@ class Heads:
 
     def unrepeated(self) -> "Heads | None":
         """The heads that were each repeated, for a group of query heads, to make these."""
-        expand = (merge := made_by(self.tensor, "Reshape")) and made_by(merge.input(0), "Expand")
-        added = expand and made_by(expand.input(0), "Unsqueeze")
-        if (
-            self.axes != HEADS_FIRST
-            or not expand
-            or not added
-            or contents.integers(added.optional(1)) not in ([2], [-3])
-        ):
+        found = _REPEAT.find(self.tensor)
+        if self.axes != HEADS_FIRST or not found or contents.integers(found["axes"]) not in ([2], [-3]):
             return None
-        before, grown = _shape(added.input(0), 4), _shape(expand.output, 5)
+        before, grown = _shape(found["x"], 4), _shape(found["expand"].output, 5)
         if not before or not grown or not isinstance(before[1], int) or (grown[1], grown[4]) != (before[1], before[3]):
             return None
         batch, length, count, size = self.shape
@@ -90,7 +86,7 @@ class Heads:
             return None
         if not (batch, length) == (grown[0], grown[3]) == (before[0], before[2]):
             return None
-        return replace(self, tensor=added.input(0))
+        return replace(self, tensor=found["x"])
 
     def _projection(self) -> Value | None:
         """The tensor whose last axis was split into these heads."""

@@ -1,24 +1,21 @@
 """What happens to attention's scores between the two products, and the mask that stands for it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ort_ops.graph import dtypes, idioms
-from ort_ops.graph.operator import INTERNAL_DOMAIN
-from ort_ops.graph.value import Node, Value, origin
+from ort_ops.ir import dtypes, idioms
+from ort_ops.ir.formulas import formula, op
+from ort_ops.ir.operator import INTERNAL_DOMAIN
+from ort_ops.ir.queries import made_by, number, only_reader, readers
+from ort_ops.ir.rewriting import Miss
+from ort_ops.ir.value import Node, Value
 from ort_ops.ops.attention_spans import ATTENTION_SPANS
 from ort_ops.passes.recognise.attention_heads import scaled
-from ort_ops.passes.recognise.view import View, made_by, number
 
 _DEPTH = 8  # of the steps that are followed back
-# Exporters build the same mask for each layer from these.
-_MASK_MAKERS = (
-    "Add And Cast ConstantOfShape Equal Expand LessOrEqual Mul Not Range Reshape Slice Sub Trilu Unsqueeze Where"
-)
-_masks: WeakKeyDictionary[View, dict[Hashable, list[Value | None]]] = WeakKeyDictionary()
+_GUARD = formula(lambda weights: op.Where(op.IsNaN(weights).named("test"), 0, weights))  # for wholly masked rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +45,10 @@ class Dropout:
     keys: list[int]
 
 
-def uncast(view: View, value: Value, dtype: dtypes.DataType | None) -> Value:
+def uncast(value: Value, dtype: dtypes.DataType | None) -> Value:
     """What this is a cast of, between the operands' type and the one that it computes in."""
     allowed = (dtype, dtypes.wide(dtype))
-    while (node := made_by(value, "Cast", "CastLike")) and view.only_reader(value):
+    while (node := made_by(value, "Cast", "CastLike")) and only_reader(value):
         if value.dtype not in allowed or node.input(0).dtype not in allowed:
             break
         value = node.input(0)
@@ -69,56 +66,42 @@ def _last_edits(value: Value) -> list[tuple[Value, Edit]]:
     return []
 
 
-def trace_scores(view: View, value: Value, dtype: dtypes.DataType | None, depth: int = _DEPTH) -> Scores | None:
+def trace_scores(value: Value, dtype: dtypes.DataType | None, depth: int = _DEPTH) -> Scores | None:
     """How the softmax's input comes from a product, through values that nothing else reads."""
-    value = uncast(view, value, dtype)
-    if depth == 0 or view.only_reader(value) is None:
+    value = uncast(value, dtype)
+    if depth == 0 or only_reader(value) is None:
         return None
     if product := made_by(value, "MatMul"):
         return Scores(product)
     for earlier, edit in _last_edits(value):
-        if earlier.rank == value.rank and (found := trace_scores(view, earlier, dtype, depth - 1)):
+        if earlier.rank == value.rank and (found := trace_scores(earlier, dtype, depth - 1)):
             return replace(found, edits=(*found.edits, edit))
     return None
 
 
-def undropped(view: View, value: Value, dtype: dtypes.DataType | None) -> tuple[Value, Dropout | None]:
+def undropped(value: Value, dtype: dtypes.DataType | None) -> tuple[Value, Dropout | None]:
     """The value before any dropout whose ratio an attribute can hold, and that dropout."""
-    value = uncast(view, value, dtype)
-    if (node := made_by(value, "SeededDropout", domain=INTERNAL_DOMAIN)) and view.only_reader(value):
+    value = uncast(value, dtype)
+    if (node := made_by(value, "SeededDropout", domain=INTERNAL_DOMAIN)) and only_reader(value):
         ratio = number(node.input(2))
         if ratio is not None and 0 <= ratio < 1 and float(np.float32(ratio)) == ratio:
             return node.input(0), Dropout(node.input(1), ratio, node.attribute("keys")) if ratio else None
     return value, None
 
 
-def trace_weights(view: View, value: Value, dtype: dtypes.DataType | None) -> tuple[Value, bool] | None:
+def trace_weights(value: Value, dtype: dtypes.DataType | None) -> tuple[Value, bool] | None:
     """The input of the softmax that gives these weights, and whether its NaN are replaced by zeros."""
-    value, readers = uncast(view, value, dtype), 1
-    if (guard := made_by(value, "Where")) and view.only_reader(value):
-        test, zero, value, readers = made_by(guard.input(0), "IsNaN"), guard.input(1), guard.input(2), 2
-        if not test or origin(test.input(0)) is not origin(value) or not view.only_reader(test.output):
-            return None
-        if number(zero) != 0 or guard.output.rank != value.rank:
-            return None
-    softmax = made_by(value, "Softmax")
-    if not softmax or value.rank is None or len(view.readers(value)) != readers:
+    value = uncast(value, dtype)
+    guard = _GUARD.find(value)
+    weights = value if guard is None else guard["weights"]
+    if (softmax := made_by(weights, "Softmax")) is None:
         return None
-    return (softmax.input(0), readers == 2) if softmax.attribute("axis") in (-1, value.rank - 1) else None
-
-
-def _recipe(value: Value | float | None, depth: int = _DEPTH) -> Hashable:
-    """Equal for values that are computed alike."""
-    if not isinstance(value, Value):
-        return value
-    value = origin(value)
-    if value.known is not None and None not in (entries := value.known.ravel().tolist()):
-        return value.dtype, value.shape, tuple(entries)
-    if depth == 0 or (node := made_by(value, *_MASK_MAKERS.split())) is None:
-        return value
-    attributes = [(name, node.attribute(name)) for name in node.attributes]
-    plain = [(name, each.numpy().tolist() if hasattr(each, "numpy") else each) for name, each in attributes]
-    return node.op_type, value.dtype, repr(plain), *(_recipe(each, depth - 1) for each in node.inputs)
+    is_private = guard is None or (only_reader(value) and only_reader(guard["test"].output))
+    if not is_private or len(readers(weights)) != 1 + bool(guard) or value.rank != weights.rank:
+        raise Miss("something else reads the weights")
+    if weights.rank is None or softmax.attribute("axis") not in (-1, weights.rank - 1):
+        raise Miss("the softmax is not known to run along the last axis")
+    return softmax.input(0), bool(guard)
 
 
 def _with_four_axes(x: Value, has_heads: bool) -> Value:
@@ -128,7 +111,8 @@ def _with_four_axes(x: Value, has_heads: bool) -> Value:
     return x if rank == 4 else x.builder.Unsqueeze(x, list(range(4 - rank)))
 
 
-def _build_mask(edits: Sequence[Edit], like: Value, has_heads: bool) -> list[Value | None]:
+def mask_inputs(edits: Sequence[Edit], like: Value, has_heads: bool) -> list[Value | None]:
+    """Bias, Blanks and Spans. Those of layers whose masks are made alike are merged later."""
     g, wide = like.builder, dtypes.wide(like.dtype)
     bias = blanks = None
     for edit in edits:
@@ -150,12 +134,3 @@ def _build_mask(edits: Sequence[Edit], like: Value, has_heads: bool) -> list[Val
         blanks = _with_four_axes(idioms.expand(blanks, idioms.shape_of(bias)).astype("uint8"), has_heads)
     bias = _with_four_axes(bias, has_heads)
     return [bias, blanks, ATTENTION_SPANS(bias, blanks)[0]]
-
-
-def mask_inputs(view: View, edits: Sequence[Edit], like: Value, has_heads: bool) -> list[Value | None]:
-    """Bias, Blanks and Spans. Layers whose masks are made alike share them."""
-    recipes = [(_recipe(each.operand), _recipe(each.condition), each.when, each.multiplies) for each in edits]
-    key, made = (like.dtype, has_heads, *recipes), _masks.setdefault(view, {})
-    if key not in made:
-        made[key] = _build_mask(edits, like, has_heads)
-    return made[key]

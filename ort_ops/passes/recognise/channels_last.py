@@ -4,25 +4,22 @@ Each converted node ends in a Transpose back to ONNX's layout. The next one read
 Transposes at the borders of a region stay alive.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
-from ort_ops.autodiff import windows
-from ort_ops.errors import GradientError, InputError
-from ort_ops.graph import contents, dims, dtypes, idioms
-from ort_ops.graph.idioms import shape_of, size_of, static_rank
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import contents, dims, dtypes, idioms, table, windows
+from ort_ops.ir.formulas import op
+from ort_ops.ir.idioms import shape_of, size_of, static_rank
+from ort_ops.ir.queries import made_by, number
+from ort_ops.ir.rewriting import Miss, pattern
+from ort_ops.ir.value import Node, Value
 from ort_ops.ops.batch_norm import BATCH_NORM
 from ort_ops.ops.conv2d import CONV_2D
 from ort_ops.ops.max_pool2d import MAX_POOL_2D
 from ort_ops.ops.sum_to_shape import sum_to_shape
-from ort_ops.passes.batch_norm import BORDER, first_order, last_order, normalise_rows, to_first
-from ort_ops.passes.recognise.view import View, made_by, number
+from ort_ops.passes.canonicalise.batch_norm import BORDER, first_order, last_order, normalise_rows, to_first
 
 _FEW_CHANNELS = range(5)  # Conv2d copies such images anyway, and so reads either layout
-_ELEMENTWISE = """Abs Add Cast Celu Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Max Min Mish Mul Neg
-    PRelu Pow Relu Selu Sigmoid Softplus Softsign Sub Sum Tanh""".split()
 
 
 def _behind(value: Value | None) -> Value | None:
@@ -42,15 +39,15 @@ def _to_last(value: Value, rank: int) -> Value:
     return value.transpose(*last_order(rank))
 
 
-def _spacing(node: Node, kernel: Value) -> dict[str, Any] | None:
-    """The node's window as attributes for two axes, where its padding is known. One axis becomes the width."""
+def _spacing(node: Node, kernel: Value) -> dict[str, Any]:
+    """The node's window as attributes for two axes. One axis becomes the width."""
     geometry = windows.of_node(node, node.input(0), node.output, kernel)
     after = geometry.after
     if node.attribute("ceil_mode"):
         after = node.builder.Max(geometry.covered - geometry.image - geometry.before, 0)
     sides, missing = [contents.integers(side) for side in (geometry.before, after)], 2 - geometry.rank
     if sides[0] is None or sides[1] is None:
-        return None
+        raise Miss("its padding depends on a size that is not known")
     return {
         "strides": [1] * missing + geometry.strides,
         "dilations": [1] * missing + geometry.dilations,
@@ -75,13 +72,14 @@ def _is_zero(bias: Value) -> bool:
     return number(bias) == 0
 
 
+@pattern("convolution", op.Conv())
 def _conv(node: Node) -> Value | None:
     g, x, w, bias = node.builder, node.input(0), idioms.widen(node.input(1)), node.optional(2)
-    if not _is_image(x) or w.shape is None or w.rank != x.rank or not (spacing := _spacing(node, shape_of(w, 2))):
-        return None
-    group, rank = node.attribute("group"), static_rank(x)
+    if not _is_image(x) or w.shape is None or w.rank != x.rank:
+        raise Miss("it is not known to have one or two spatial axes")
+    group, rank, spacing = node.attribute("group"), static_rank(x), _spacing(node, shape_of(w, 2))
     if w.shape[0] in _FEW_CHANNELS and dims.product([w.shape[1], group]) in _FEW_CHANNELS:
-        return None  # such as a blur, whose channels would not fill a vector
+        raise Miss("its few channels would not fill a vector")
     is_thin = rank == 4 and group == 1 and w.shape[1] in _FEW_CHANNELS
     as_it_is = is_thin and _behind(x) is None and not made_by(x, "Transpose")
     weights = w if rank == 4 else g.Unsqueeze(w, [2])
@@ -90,14 +88,16 @@ def _conv(node: Node) -> Value | None:
     return to_first(y if bias is None or _is_zero(bias) else BATCH_NORM(y, None, idioms.widen(bias))[0])
 
 
+@pattern("pooling", op.MaxPool())
 def _max_pool(node: Node) -> Value | None:
     x, kernel = node.input(0), node.attribute("kernel_shape")
-    if not _is_image(x) or not (spacing := _spacing(node, node.builder.vector(kernel))):
-        return None
-    attributes = {"name": node.name, "kernel_shape": [1, *kernel][-2:], **spacing}
+    if not _is_image(x) or len(node.outputs) > 1:
+        raise Miss("it gives indices, or is not known to have one or two spatial axes")
+    attributes = {"name": node.name, "kernel_shape": [1, *kernel][-2:], **_spacing(node, node.builder.vector(kernel))}
     return to_first(_on_images(_to_last(x, static_rank(x)), lambda image: MAX_POOL_2D(image, **attributes)[0]))
 
 
+@pattern("BatchNorm", op.BatchNormalization().where(lambda node: len(node.outputs) == 1))
 def _frozen_norm(node: Node) -> Value | None:
     x = node.input(0)
     rows = x if x.rank == 2 else _behind(x)
@@ -106,6 +106,7 @@ def _frozen_norm(node: Node) -> Value | None:
     return to_first(normalise_rows(node, rows, node.input(3), node.input(4)))
 
 
+@pattern("global pooling", op["GlobalAveragePool", "ReduceMean"]())
 def _mean(node: Node) -> Value | None:
     if (x := _behind(node.input(0))) is None or x.dtype not in dtypes.FLOATS:
         return None
@@ -122,6 +123,7 @@ def _mean(node: Node) -> Value | None:
     return to_first(mean)
 
 
+@pattern("channels last", op["Cast", "Concat", *table.standard(table.Kind.ELEMENTWISE)]())
 def _elementwise(node: Node) -> Value | None:
     rank, given = node.output.rank, [value for value in node.inputs if value is not None]
     if rank is None or not any(value.rank == rank and _behind(value) is not None for value in given):
@@ -139,11 +141,13 @@ def _elementwise(node: Node) -> Value | None:
     return to_first(node.builder.node(node.op_type, [*map(moved, node.inputs)], attributes, name=node.name).output)
 
 
+@pattern("channels last", op.Transpose())
 def _transpose(node: Node) -> Value | None:
     x = _behind(node.input(0))
     return x if x is not None and node.attribute("perm") == list(last_order(static_rank(x))) else None
 
 
+@pattern("channels last", op.Shape())
 def _shape(node: Node) -> Value | None:
     if (x := _behind(node.input(0))) is None:
         return None
@@ -151,29 +155,10 @@ def _shape(node: Node) -> Value | None:
     return shape_of(x)[node.builder.vector(axes)]
 
 
+@pattern("channels last", op.CastLike())
 def _cast_like(node: Node) -> Value | None:
     like = _behind(node.input(1))
     return None if like is None else node.input(0).astype(like)
 
 
-_CONVERTERS: dict[str, Callable[[Node], Value | None]] = {
-    **dict.fromkeys([*_ELEMENTWISE, "Concat"], _elementwise),
-    "BatchNormalization": _frozen_norm,
-    "CastLike": _cast_like,
-    "Conv": _conv,
-    "GlobalAveragePool": _mean,
-    "MaxPool": _max_pool,
-    "ReduceMean": _mean,
-    "Shape": _shape,
-    "Transpose": _transpose,
-}
-
-
-def channels_last(view: View, node: Node) -> Sequence[Value] | None:
-    if node.domain or node.op_type not in _CONVERTERS or len(node.outputs) > 1:
-        return None
-    # A window that our operators refuse is left to ONNX Runtime.
-    with suppress(GradientError, InputError):
-        if (result := _CONVERTERS[node.op_type](node)) is not None:
-            return [result]
-    return None
+PATTERNS = [_conv, _max_pool, _frozen_norm, _mean, _elementwise, _transpose, _shape, _cast_like]

@@ -1,13 +1,14 @@
 """Products with a matrix, and the bias and reshapes around them, as Linear."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from ort_ops.graph import dtypes
-from ort_ops.graph.operator import INTERNAL_DOMAIN
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir import dtypes
+from ort_ops.ir.formulas import op, ours
+from ort_ops.ir.operator import INTERNAL_DOMAIN
+from ort_ops.ir.queries import made_by, only_reader
+from ort_ops.ir.rewriting import Miss, Results, pattern
+from ort_ops.ir.value import Node, Value
 from ort_ops.ops.linear import LINEAR
-from ort_ops.passes.recognise.view import View, made_by
 
 
 def made_by_linear(value: Value | None) -> Node | None:
@@ -21,26 +22,6 @@ def rebuilt(node: Node, **changes: Any) -> Value:
     return LINEAR(*inputs, name=node.name, **attributes | changes)[0]
 
 
-def linear(view: View, node: Node) -> Sequence[Value] | None:
-    match = None if node.domain else _MATCHERS.get(node.op_type)
-    found = match(view, node) if match else None
-    return None if found is None else [found]
-
-
-def _product(view: View, node: Node) -> Value | None:
-    x, weight, bias = node.input(0), node.input(1), node.optional(2)
-    if not x.rank or weight.rank != 2 or x.dtype not in dtypes.FLOATS:
-        return None
-    if node.op_type == "Gemm" and (node.attribute("transA") or node.attribute("alpha") != 1):
-        return None
-    transposed = bool(node.attribute("transB"))
-    if bias is not None and not (node.attribute("beta") == 1 and _is_bias(bias, node.output)):
-        return None
-    while (turn := made_by(weight, "Transpose")) and turn.attribute("perm") in (None, [1, 0]):
-        weight, transposed = turn.input(0), not transposed
-    return LINEAR(x, weight, _as_bias(bias), name=node.name, transposed=int(transposed))[0]
-
-
 def _is_bias(value: Value, y: Value) -> bool:
     """Whether adding it gives each column of `y` one number, and leaves the shape alone."""
     if not value.shape or not y.shape or len(value.shape) > len(y.shape):
@@ -52,27 +33,37 @@ def _as_bias(value: Value | None) -> Value | None:
     return value if value is None or value.rank == 1 else value.reshape(-1)
 
 
-def _with_bias(view: View, node: Node) -> Value | None:
-    for y, bias in (node.inputs, node.inputs[::-1]):
-        assert y is not None and bias is not None
-        product = made_by_linear(y)
-        has_room = product is not None and product.optional(2) is None and not product.attribute("padding")
-        if product and has_room and view.only_reader(y) is node and _is_bias(bias, y):
-            return rebuilt(product, bias=_as_bias(bias))
-    return None
+@pattern("Linear", lambda x, weight: op["MatMul", "Gemm"](x, weight))
+def product(node: Node, x: Value, weight: Value) -> Results:
+    if weight.rank != 2 or x.dtype not in dtypes.FLOATS:
+        return None
+    if not x.rank:
+        raise Miss("the rank of its input is unknown")
+    if node.op_type == "Gemm" and (node.attribute("transA") or node.attribute("alpha") != 1):
+        raise Miss("it has transA or alpha")
+    bias, transposed = node.optional(2), bool(node.attribute("transB"))
+    if bias is not None and not (node.attribute("beta") == 1 and _is_bias(bias, node.output)):
+        raise Miss("what it adds is not one number for each column")
+    while (turn := made_by(weight, "Transpose")) and turn.attribute("perm") in (None, [1, 0]):
+        weight, transposed = turn.input(0), not transposed
+    return LINEAR(x, weight, _as_bias(bias), name=node.name, transposed=int(transposed))
 
 
-def _without_reshapes(view: View, node: Node) -> Value | None:
+@pattern("the bias of Linear", lambda b: ours.Linear(padding=0).named("linear") + b)
+def bias(node: Node, linear: Node, b: Value) -> Results:
+    if linear.optional(2) is not None or not _is_bias(b, linear.output):
+        return None
+    if only_reader(linear.output) is not node:
+        raise Miss("another node reads the product without it")
+    return rebuilt(linear, bias=_as_bias(b))
+
+
+@pattern("Linear", lambda x: op.Reshape(ours.Linear(op["Reshape", "Flatten"](x).named("flatten")).named("linear")))
+def flattened_rows(node: Node, x: Value, flatten: Node, linear: Node) -> Results:
     """Rows are flattened for a Gemm, and restored after it."""
-    product = made_by_linear(node.input(0))
-    if product is None or product.optional(3) is not None or view.only_reader(node.input(0)) is not node:
+    if linear.optional(3) is not None or only_reader(linear.output) is not node:
         return None
-    if (flatten := made_by(product.input(0), "Reshape", "Flatten")) is None:
-        return None
-    before, flat, y, after = (each.shape for each in (flatten.input(0), flatten.output, product.output, node.output))
+    before, flat, y, after = (each.shape for each in (x, flatten.output, linear.output, node.output))
     if not (before and flat and y and after) or before[-1] != flat[-1] or after != (*before[:-1], y[-1]):
         return None
-    return rebuilt(product, x=flatten.input(0))
-
-
-_MATCHERS = {"MatMul": _product, "Gemm": _product, "Add": _with_bias, "Reshape": _without_reshapes}
+    return rebuilt(linear, x=x)

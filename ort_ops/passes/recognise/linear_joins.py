@@ -1,31 +1,29 @@
 """Reshapes a Linear's work to suit the operator that reads its result."""
 
-from collections.abc import Sequence
-
-from ort_ops.graph import idioms
-from ort_ops.graph.operator import INTERNAL_DOMAIN
-from ort_ops.graph.value import Node, Value, origin
+from ort_ops.ir import idioms
+from ort_ops.ir.formulas import ours
+from ort_ops.ir.queries import only_reader
+from ort_ops.ir.rewriting import Results, pattern
+from ort_ops.ir.value import Node, Value, origin
 from ort_ops.passes.recognise.linear import made_by_linear, rebuilt
-from ort_ops.passes.recognise.view import View
 
 _ALIGNED_COLUMNS = 64
 _FEWEST_CLASSES = 1024  # below which the products are too small for alignment to matter
 
 
-def _own_product(view: View, reader: Node, value: Value | None) -> Node | None:
+def _own_product(reader: Node, value: Value | None) -> Node | None:
     """The plain Linear that makes `value` for `reader` alone."""
     node = made_by_linear(value)
-    if value is None or node is None or view.only_reader(value) is not reader:
+    if value is None or node is None or only_reader(value) is not reader:
         return None
     is_plain = node.optional(3) is None and not node.attribute("padding")
     return node if is_plain and value.shape and isinstance(value.shape[-1], int) else None
 
 
-def packed_projections(view: View, node: Node) -> Sequence[Value] | None:
+@pattern("packed projections", ours.FusedAttention())
+def packed_projections(node: Node) -> Results:
     """Self-attention's queries, keys and values as one product."""
-    if (node.domain, node.op_type) != (INTERNAL_DOMAIN, "FusedAttention"):
-        return None
-    products = [found for index in range(3) if (found := _own_product(view, node, node.optional(index)))]
+    products = [found for index in range(3) if (found := _own_product(node, node.optional(index)))]
     forms = {
         (origin(p.input(0)), p.input(1).shape, p.attribute("transposed"), p.attribute("skipped")) for p in products
     }
@@ -39,11 +37,10 @@ def packed_projections(view: View, node: Node) -> Sequence[Value] | None:
     return g.node(node.op_type, inputs, node.attributes, domain=node.domain, name=node.name).outputs
 
 
-def padded_logits(view: View, node: Node) -> Sequence[Value] | None:
+@pattern("padded logits", ours.CrossEntropy(classes=0))
+def padded_logits(node: Node) -> Results:
     """Rows of logits padded to an aligned length, without which a GPU's fastest products cannot be used."""
-    if (node.domain, node.op_type) != (INTERNAL_DOMAIN, "CrossEntropy") or node.attribute("classes"):
-        return None
-    product, classes = _own_product(view, node, node.input(0)), (node.input(0).shape or (0,))[-1]
+    product, classes = _own_product(node, node.input(0)), (node.input(0).shape or (0,))[-1]
     if product is None or not isinstance(classes, int) or classes < _FEWEST_CLASSES or classes % _ALIGNED_COLUMNS == 0:
         return None
     inputs = [rebuilt(product, padding=-classes % _ALIGNED_COLUMNS), *node.inputs[1:]]

@@ -1,53 +1,40 @@
 """Folds the Add, Relu and MaxPool2d that follow a BatchNorm into it."""
 
-from collections.abc import Sequence
-
-from ort_ops.graph.operator import INTERNAL_DOMAIN
-from ort_ops.graph.value import Node, Value
+from ort_ops.ir.formulas import op, ours
+from ort_ops.ir.queries import only_reader, readers
+from ort_ops.ir.rewriting import Results, pattern
+from ort_ops.ir.value import Node, Value
 from ort_ops.ops.batch_norm import BATCH_NORM
 from ort_ops.ops.max_pool2d import MAX_POOL_2D
-from ort_ops.passes.recognise.view import View, made_by
+
+_IMAGE = ours["BatchNorm", "Conv2d", "MaxPool2d"]()
+_OWN_NORM = ours.BatchNorm().where(lambda norm: only_reader(norm.output)).named("norm")
+_PLAIN_NORM = _OWN_NORM.where(lambda norm: norm.optional(5) is None)
 
 
-def _own_norm(view: View, value: Value) -> Node | None:
-    """The BatchNorm that makes the value, if only one node reads it."""
-    return made_by(value, "BatchNorm", domain=INTERNAL_DOMAIN) if view.only_reader(value) is not None else None
-
-
-def _is_ours(value: Value) -> bool:
-    return made_by(value, "BatchNorm", "Conv2d", "MaxPool2d", domain=INTERNAL_DOMAIN) is not None
-
-
-def _add(view: View, first: Value, second: Value) -> Sequence[Value] | None:
-    if first.shape is None or first.shape != second.shape:
+@pattern(
+    "a residual",
+    lambda shortcut: _PLAIN_NORM.where(lambda norm: not norm.attribute("relu")) + shortcut | _IMAGE + shortcut,
+)
+def residual(node: Node, norm: Node | None, shortcut: Value) -> Results:
+    if node.input(0).shape is None or node.input(0).shape != node.input(1).shape:
         return None
-    for main, residual in ((first, second), (second, first)):
-        if (norm := _own_norm(view, main)) and norm.optional(5) is None and not norm.attribute("relu"):
-            inputs, attributes = BATCH_NORM.arguments(norm)
-            return BATCH_NORM(*inputs[:5], residual, name=norm.name, **attributes)
-    return BATCH_NORM(first, *[None] * 4, second) if _is_ours(first) or _is_ours(second) else None
+    if norm is None:
+        return BATCH_NORM(node.input(0), *[None] * 4, node.input(1))
+    inputs, attributes = BATCH_NORM.arguments(norm)
+    return BATCH_NORM(*inputs[:5], shortcut, name=norm.name, **attributes)
 
 
-def _relu(view: View, x: Value) -> Sequence[Value] | None:
-    if norm := _own_norm(view, x):
-        return BATCH_NORM(*norm.inputs, name=norm.name, epsilon=norm.attribute("epsilon"), relu=1)
-    return BATCH_NORM(x, relu=1) if _is_ours(x) else None
+@pattern("Relu", op.Relu(_OWN_NORM | _IMAGE))
+def relu(node: Node, norm: Node | None) -> Results:
+    if norm is None:
+        return BATCH_NORM(node.input(0), relu=1)
+    return BATCH_NORM(*norm.inputs, name=norm.name, epsilon=norm.attribute("epsilon"), relu=1)
 
 
-def _pool(view: View, node: Node) -> Sequence[Value] | None:
-    norm = _own_norm(view, node.input(0))
-    if norm is None or norm.optional(5) is not None or len(node.inputs) > 1 or node.attribute("relu"):
-        return None
-    if view.readers(node.outputs[1]) or view.readers(node.outputs[2]):
+@pattern("pooling", ours.MaxPool2d(_PLAIN_NORM, relu=0))
+def pool(node: Node, norm: Node) -> Results:
+    if len(node.inputs) > 1 or readers(node.outputs[1]) or readers(node.outputs[2]):
         return None
     attributes = {**MAX_POOL_2D.arguments(node)[1], **BATCH_NORM.arguments(norm)[1]}
     return MAX_POOL_2D(*norm.inputs, name=node.name, **attributes)
-
-
-def norm_tails(view: View, node: Node) -> Sequence[Value] | None:
-    kind = (node.domain, node.op_type)
-    if kind == ("", "Add"):
-        return _add(view, node.input(0), node.input(1))
-    if kind == ("", "Relu"):
-        return _relu(view, node.input(0))
-    return _pool(view, node) if kind == (INTERNAL_DOMAIN, "MaxPool2d") else None

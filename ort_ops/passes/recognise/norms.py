@@ -1,23 +1,18 @@
 """LayerNorm and RMSNorm over the last axis, as single nodes and spelled out, and the residual sum before them."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ort_ops.graph import contents, dtypes, idioms
-from ort_ops.graph.operator import INTERNAL_DOMAIN
-from ort_ops.graph.value import Node, Value, origin
+from ort_ops.ir import contents, dtypes, idioms
+from ort_ops.ir.formulas import Formula, behind, op, ours
+from ort_ops.ir.operator import INTERNAL_DOMAIN
+from ort_ops.ir.queries import made_by, number, only_reader, readers
+from ort_ops.ir.rewriting import Miss, Results, pattern
+from ort_ops.ir.value import Node, Value, origin
 from ort_ops.ops.row_norm import ROW_NORM
-from ort_ops.passes.recognise.view import View, made_by, number
 
 _CENTRED = {"LayerNormalization": 1, "RMSNormalization": 0, "SimplifiedLayerNormalization": 0}
-
-
-class _Standardised(NamedTuple):
-    x: Value
-    epsilon: float
-    centred: int
 
 
 def with_other_outputs(first: Value, node: Node) -> list[Value]:
@@ -35,129 +30,89 @@ def _bare(value: Value) -> Value:
     return origin(value)
 
 
-def _narrow(value: Value) -> Value:
+def _unwidened(value: Value) -> Value:
     """Looks through a cast from a half type to float32 too."""
     cast = made_by(_bare(value), "Cast", "CastLike")
     widens = cast is not None and value.dtype == dtypes.FLOAT and cast.input(0).dtype in dtypes.HALVES
     return _bare(cast.input(0) if cast and widens else value)
 
 
-def _either_way(node: Node | None) -> Iterator[tuple[Value, Value]]:
-    if node is not None:
-        yield node.input(0), node.input(1)
-        yield node.input(1), node.input(0)
+def _over_last_axis(node: Node) -> bool:
+    rank, axes = node.input(0).rank, node.optional(1)
+    return bool(rank) and axes is not None and contents.integers(origin(axes)) in ([-1], [(rank or 0) - 1])
 
 
-def _averaged(value: Value) -> Value | None:
-    """What this is the mean of, along the last axis, which it keeps."""
-    node = made_by(value, "ReduceMean")
-    if node is None or not node.attribute("keepdims") or node.optional(1) is None or not (rank := node.input(0).rank):
-        return None
-    return _bare(node.input(0)) if contents.integers(origin(node.input(1))) in ([-1], [rank - 1]) else None
+def _mean(x: Formula) -> Formula:
+    return op.ReduceMean(behind(_bare, x), keepdims=1).where(_over_last_axis)
 
 
-def _squared(value: Value | None) -> Value | None:
-    if (node := made_by(value, "Pow")) and number(node.input(1)) == 2:
-        return _narrow(node.input(0))
-    if (node := made_by(value, "Mul")) and _narrow(node.input(0)) is _narrow(node.input(1)):
-        return _narrow(node.input(0))
-    return None
+def _normalised(deviation: Formula, epsilon: Formula, scale: Formula) -> Formula:
+    root = op.Sqrt(_mean(deviation**2 | deviation * deviation) + behind(number, epsilon))
+    ratio = behind(_bare, deviation / root | deviation * (op.Reciprocal(root) | 1 / root))
+    return (behind(_bare, op["Cast", "CastLike"](ratio)) | ratio) * scale
 
 
-def _inverted(value: Value) -> Value | None:
-    if node := made_by(value, "Reciprocal"):
-        return node.input(0)
-    return node.input(1) if (node := made_by(value, "Div")) and number(node.input(0)) == 1 else None
+def _centred(x: Formula) -> Formula:
+    return behind(_unwidened, behind(_unwidened, x) - _mean(behind(_unwidened, x)))
 
 
-def _uncentred(value: Value | None) -> Value | None:
-    """x, if this is x minus its mean."""
-    if (node := made_by(value, "Sub")) is None or (x := _averaged(node.input(1))) is None:
-        return None
-    return _narrow(x) if _narrow(x) is _narrow(node.input(0)) else None
-
-
-def _standardised(value: Value) -> _Standardised | None:
-    """Matches deviation / sqrt(mean(deviation^2) + epsilon)."""
-    quotients = [(above, _inverted(factor)) for above, factor in _either_way(made_by(value, "Mul"))]
-    if node := made_by(value, "Div"):
-        quotients.append((node.input(0), node.input(1)))
-    for above, below in quotients:
-        if (root := made_by(below, "Sqrt")) is None:
-            continue
-        for variance, constant in _either_way(made_by(root.input(0), "Add")):
-            epsilon, deviation = number(constant), _squared(_averaged(variance))
-            if epsilon is None or deviation is None or not (epsilon == 0 or 1e-37 < epsilon < 1e37):
-                continue  # the attribute is a float32
-            if (x := _uncentred(deviation)) is not None and x is _uncentred(_bare(above)):
-                return _Standardised(x, epsilon, 1)
-            if deviation is _narrow(above):
-                return _Standardised(deviation, epsilon, 0)
-    return None
+def _row_norm(node: Node, x: Value, epsilon: float, scale: Value, centred: int) -> Results:
+    result = node.output
+    if result.dtype not in (x.dtype, dtypes.wide(x.dtype)) or x.dtype not in dtypes.FLOATS:
+        raise Miss("its result has another type than its input")
+    if not (epsilon == 0 or 1e-37 < epsilon < 1e37):
+        raise Miss("its epsilon does not fit a float32")
+    if x.rank != result.rank or not _is_row_of(scale, x):
+        raise Miss("its scale is not one number for each column")
+    attributes = {"epsilon": float(np.float32(epsilon)), "centred": centred}
+    return ROW_NORM(x.astype(result), idioms.widen(scale), name=node.name, **attributes)[0]
 
 
 def _is_row_of(vector: Value, x: Value) -> bool:
     return bool(x.shape) and x.shape is not None and vector.shape == x.shape[-1:]
 
 
-def _from_node(node: Node) -> Sequence[Value] | None:
-    x, scale, bias = node.input(0), node.input(1), node.optional(2)
-    if (
-        not x.rank
-        or node.attribute("axis", -1) not in (-1, x.rank - 1)
-        or not x.dtype == scale.dtype == node.output.dtype
-    ):
-        return None
+@pattern("LayerNorm", lambda x, epsilon, scale: _normalised(_centred(x), epsilon, scale))
+def layer_norm(node: Node, x: Value, epsilon: float, scale: Value) -> Results:
+    return _row_norm(node, x, epsilon, scale, centred=1)
+
+
+@pattern("RMSNorm", lambda x, epsilon, scale: _normalised(behind(_unwidened, x), epsilon, scale))
+def rms_norm(node: Node, x: Value, epsilon: float, scale: Value) -> Results:
+    return _row_norm(node, x, epsilon, scale, centred=0)
+
+
+@pattern("normalisation", lambda x, scale: op[tuple(_CENTRED)](x, scale))
+def norm_node(node: Node, x: Value, scale: Value) -> Results:
+    if not x.rank or node.attribute("axis", -1) not in (-1, x.rank - 1):
+        raise Miss("it is not known to run along the last axis alone")
+    if not x.dtype == scale.dtype == node.output.dtype in dtypes.FLOATS:
+        raise Miss("its input, scale and result differ in type")
     # These operators never broadcast X, so a scale of several entries tells its width.
-    sizes = scale.shape or ()
+    sizes, shift = scale.shape or (), node.optional(2)
     fits = _is_row_of(scale, x) or (len(sizes) == 1 and isinstance(sizes[0], int) and sizes[0] > 1)
-    if not fits or (bias is not None and bias.shape != scale.shape):
-        return None
+    if not fits or (shift is not None and shift.shape != scale.shape):
+        raise Miss("its scale or bias is not one number for each column")
     attributes = {"epsilon": float(np.float32(node.attribute("epsilon", 1e-5))), "centred": _CENTRED[node.op_type]}
-    return with_other_outputs(
-        ROW_NORM(x, idioms.widen(scale), idioms.widen(bias), name=node.name, **attributes)[0], node
-    )
+    y = ROW_NORM(x, idioms.widen(scale), idioms.widen(shift), name=node.name, **attributes)[0]
+    return with_other_outputs(y, node)
 
 
-def _from_product(node: Node) -> Sequence[Value] | None:
-    result = node.output
-    for value, scale in _either_way(node):
-        cast = made_by(_bare(value), "Cast", "CastLike")
-        found = _standardised(_bare(cast.input(0) if cast else value))
-        if found is None or found.x.rank != result.rank or not _is_row_of(scale, found.x):
-            continue
-        if found.x.dtype == result.dtype or dtypes.wide(found.x.dtype) == result.dtype:
-            x, epsilon = found.x.astype(result), float(np.float32(found.epsilon))
-            return ROW_NORM(x, idioms.widen(scale), epsilon=epsilon, centred=found.centred, name=node.name)[:1]
-    return None
-
-
-def _with_bias(view: View, node: Node) -> Sequence[Value] | None:
-    for value, bias in _either_way(node):
-        norm = made_by(value, "RowNorm", domain=INTERNAL_DOMAIN)
-        if norm and len(norm.inputs) == 2 and bias.shape == norm.input(1).shape and view.only_reader(value) is node:
-            return ROW_NORM(*norm.inputs, idioms.widen(bias), name=norm.name, **ROW_NORM.arguments(norm)[1])[:1]
-    return None
-
-
-def norm(view: View, node: Node) -> Sequence[Value] | None:
-    if node.domain or node.output.dtype not in dtypes.FLOATS:
+@pattern("the bias of a norm", lambda shift: ours.RowNorm().named("norm") + shift)
+def bias(node: Node, norm: Node, shift: Value) -> Results:
+    if len(norm.inputs) > 2 or shift.shape != norm.input(1).shape or only_reader(norm.output) is not node:
         return None
-    if node.op_type in _CENTRED:
-        return _from_node(node)
-    if node.op_type == "Mul":
-        return _from_product(node)
-    return _with_bias(view, node) if node.op_type == "Add" else None
+    return ROW_NORM(*norm.inputs, idioms.widen(shift), name=norm.name, **ROW_NORM.arguments(norm)[1])[0]
 
 
 def _is_plain_norm(node: Node) -> bool:
-    return (node.domain, node.op_type) == (INTERNAL_DOMAIN, "RowNorm") and node.optional(3) is None
+    return node.is_a("RowNorm", domain=INTERNAL_DOMAIN) and node.optional(3) is None
 
 
 def _settings(node: Node) -> tuple[list[Value | None], dict[str, Any]]:
     """A RowNorm's scale and bias, before they were widened, and its attributes."""
     inputs, attributes = ROW_NORM.arguments(node)
-    return [None if value is None else _narrow(value) for value in inputs[1:3]], attributes
+    return [None if value is None else _unwidened(value) for value in inputs[1:3]], attributes
 
 
 def _place(value: Value) -> int | None:
@@ -175,8 +130,10 @@ def _are_alike(a: Value, b: Value) -> bool:
     return all(m == n or 1 not in (m, n) for m, n in zip(a.shape, b.shape, strict=True))
 
 
-def _absorb_sum(view: View, node: Node) -> Sequence[Value] | None:
-    for reader in filter(_is_plain_norm, view.readers(node.output)):
+@pattern("a residual", op.Add().where(lambda node: _are_alike(node.input(0), node.input(1))))
+def sum_before_norm(node: Node) -> Results:
+    """The Add becomes the norm that reads it, since other nodes may read the sum first."""
+    for reader in filter(_is_plain_norm, readers(node.output)):
         vectors, attributes = _settings(reader)
         if _bare(reader.input(0)) is node.output and all(v is None or _place(v) is not None for v in vectors):
             # The branch goes first: under mixed precision it is the operand that is sure to be half.
@@ -189,11 +146,9 @@ def _absorb_sum(view: View, node: Node) -> Sequence[Value] | None:
     return None
 
 
-def residual_norm(view: View, node: Node) -> Sequence[Value] | None:
-    """A sum's Add becomes the norm that reads it, since other nodes may read the sum first. The norm then goes."""
-    if not node.domain and node.op_type == "Add" and _are_alike(node.input(0), node.input(1)):
-        return _absorb_sum(view, node)
-    if not _is_plain_norm(node) or (maker := (total := _bare(node.input(0))).producer) is None:
-        return None
-    is_absorbed = (maker.domain, maker.op_type) == (node.domain, node.op_type) and total is maker.outputs[1]
-    return maker.outputs if is_absorbed and _settings(maker) == _settings(node) else None
+@pattern("a residual", ours.RowNorm().where(_is_plain_norm))
+def norm_after_sum(node: Node) -> Results:
+    """The norm that `sum_before_norm` has computed already."""
+    maker = (total := _bare(node.input(0))).producer
+    is_done = maker is not None and maker.key == node.key and total is maker.outputs[1]
+    return maker.outputs if maker and is_done and _settings(maker) == _settings(node) else None

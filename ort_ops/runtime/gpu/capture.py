@@ -88,7 +88,7 @@ def _make_repeatable(graph: c_void_p) -> None:
             call("cuGraphDestroyNode", node)
 
 
-class Graph:
+class CudaGraph:
     def __init__(self, gpu: Gpu, run: Callable[[], None]) -> None:
         """Record what `run` puts on the stream. None of it is carried out yet."""
         graph, failure, was_collecting = c_void_p(), None, gc.isenabled()

@@ -1,4 +1,4 @@
-"""The memory that a Trainer's sessions work in; see kernels/memory_pool."""
+"""The memory that a Trainer's sessions work in; see kernels/plugin/memory_pool.cu."""
 
 import ctypes
 from collections.abc import Iterator

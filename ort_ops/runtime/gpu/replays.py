@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ort_ops.graph.export import live_nodes
-from ort_ops.graph.value import Value
-from ort_ops.passes import fixed_values
-from ort_ops.runtime.gpu.capture import Graph
+from ort_ops.ir.redundancy import remove_identities
+from ort_ops.ir.value import Value, live_nodes
+from ort_ops.passes.schedule import fixed_values
+from ort_ops.runtime.gpu.capture import CudaGraph
 from ort_ops.runtime.gpu.driver import Memory
 from ort_ops.runtime.step_model import StepModel
 
@@ -25,7 +25,7 @@ class Replay:
     last_step: int
     fixed: dict[str, np.ndarray] | None = None
     memory: Memory | None = None  # for the fixed values that the device reads
-    graph: Graph | None = None
+    graph: CudaGraph | None = None
 
 
 class Replays:
@@ -72,6 +72,7 @@ class Resolver:
     def __post_init__(self) -> None:
         g = self.model.builder
         fixed_values.flatten_lookups(g)
+        self.model.outputs.update(remove_identities(g, self.model.outputs))
         self._nodes = live_nodes(g.nodes, self.model.outputs.values())[0]
         self.obstacle = fixed_values.obstacle(g, self._nodes)
         self._reads = fixed_values.fixed_reads(g, self._nodes) if self.obstacle is None else []
@@ -92,5 +93,6 @@ class Resolver:
             if name not in g.inputs:
                 g.add_input(name, value.like())
                 self.sources[name] = names[value]
-            node.inputs[index] = g.inputs[name]
+            with node.relinked():
+                node.inputs[index] = g.inputs[name]
         self._reads = []

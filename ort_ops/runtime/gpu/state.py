@@ -5,28 +5,29 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 
 import numpy as np
-import onnx_ir as ir
+import onnx_ir
 import onnxruntime as ort
 
-from ort_ops.graph import dtypes
-from ort_ops.passes.precision import allow_tf32
+from ort_ops.ir import dtypes
+from ort_ops.passes.schedule.autocast import allow_tf32
 from ort_ops.runtime import backends
-from ort_ops.runtime.gpu.capture import Graph, NotCaptured
+from ort_ops.runtime.gpu.capture import CudaGraph, NotCaptured
 from ort_ops.runtime.gpu.driver import Gpu, Memory
 from ort_ops.runtime.gpu.pool import Pool
 from ort_ops.runtime.gpu.replays import LOG, Replay, Replays, Resolver
 from ort_ops.runtime.gpu.transfers import Batch, Transfers
-from ort_ops.runtime.session import Session, open_session
+from ort_ops.runtime.session import Session
 from ort_ops.runtime.state import Feeds, Layout, Outcome, Slot, State, bind_array, fetched, lay_out
 from ort_ops.runtime.step_model import Placement, StepModel
+from ort_ops.step.graph import StepGraph
 
-_SHARED_TYPES = (*dtypes.FLOATS, ir.DataType.INT8, ir.DataType.UINT8)
+_SHARED_TYPES = (*dtypes.FLOATS, onnx_ir.DataType.INT8, onnx_ir.DataType.UINT8)
 _SMALLEST_SHARED = 4096
 _MEMORY_OPTIONS = ("gpu_mem_limit", "gpu_device_mem_limit", "gpu_external_alloc")
 
 
 class GpuState(State):
-    def __init__(self, step: ir.Model, arrays: Feeds, placement: Placement) -> None:
+    def __init__(self, step: StepGraph, arrays: Feeds, placement: Placement) -> None:
         position = backends.provider_names(placement.providers).index(backends.CUDA)
         options = backends.cuda_options(placement.providers)
         gpu = self._gpu = Gpu(int(options.get("device_id", 0)))
@@ -38,9 +39,8 @@ class GpuState(State):
         self._providers = list(placement.providers)
         self._providers[position] = backends.CUDA, options
 
-        # Frozen weights are inputs too, so that all sessions share one copy.
         self._frozen: dict[str, tuple[Slot, Memory]] = {}
-        self._model = StepModel(self._sharing_frozen(step), placement)
+        self._model = self._sharing_frozen(step)
         if options.get("use_tf32") in ("1", "True"):
             allow_tf32(self._model.builder)
         self._resolver = Resolver(self._model)
@@ -55,7 +55,8 @@ class GpuState(State):
         elif self._resolver.obstacle is not None:
             self._give_up_graphs(f"{self._resolver.obstacle} may do other work on each batch")
         with self._opening() as session_options:
-            self._whole = self._model.open(session_options, self._providers, self._resolver.values)
+            fixed = self._resolver.values if self._replays else None
+            self._whole = self._model.open_step(session_options, self._providers, fixed)
         self._binding: ort.IOBinding | None = None
         self._captured_with: tuple[int, int] | None = None
 
@@ -94,11 +95,9 @@ class GpuState(State):
         outcome = self._transfers.fetch_results(self._block)
         return outcome if graph is not None else Outcome(outcome.wait())
 
-    def open(self, model: ir.Model) -> Session:
+    def open(self, graph: StepGraph) -> Session:
         with self._opening() as options:
-            return open_session(
-                self._sharing_frozen(model), self._placement.backend, options, providers=self._providers
-            )
+            return self._sharing_frozen(graph).open_evaluation(options, self._providers)
 
     def run(self, session: Session, feeds: Feeds, fetches: Sequence[str]) -> list[np.ndarray]:
         self._gpu.wait()
@@ -116,19 +115,18 @@ class GpuState(State):
         with self._gpu.turn, self._pool.lent_through(options):
             yield options
 
-    def _sharing_frozen(self, model: ir.Model) -> ir.Model:
-        for name, value in list(model.graph.initializers.items()):
-            tensor = value.const_value
-            if tensor is not None and tensor.dtype in _SHARED_TYPES and tensor.size >= _SMALLEST_SHARED:
-                if name not in self._frozen:
+    def _sharing_frozen(self, graph: StepGraph) -> StepModel:
+        """Large frozen weights become inputs, so that all sessions share one copy."""
+        g = graph.builder
+        for value, tensor in list(g.initializers.items()):
+            if tensor.dtype in _SHARED_TYPES and tensor.size >= _SMALLEST_SHARED:
+                if (name := str(value.name)) not in self._frozen:
                     array, memory = tensor.numpy(), Memory(self._gpu, tensor.nbytes)
                     memory.write(0, array)
                     self._frozen[name] = Slot(0, array.dtype, array.shape), memory
-                del model.graph.initializers[name]
-                value.const_value, value.type = None, ir.TensorType(tensor.dtype)
-                value.shape = ir.Shape(tensor.shape.numpy())
-                model.graph.inputs.append(value)
-        return model
+                del g.initializers[value]
+                g.inputs[name] = value
+        return StepModel(graph, self._placement)
 
     def _give_up_graphs(self, reason: str) -> None:
         LOG.info("Steps run without CUDA graphs: %s.", reason)
@@ -155,7 +153,7 @@ class GpuState(State):
     def _resolved(self) -> Session:
         self._resolver.resolve()
         with self._opening() as options:
-            return self._model.open(options, self._providers)
+            return self._model.open_step(options, self._providers)
 
     def _run_resolved(self, replay: Replay, batch: Batch) -> None:
         """A step that also lets each kernel plan for this shape, which it could not while being captured."""
@@ -176,7 +174,7 @@ class GpuState(State):
             session.run_with_iobinding(self._bind_resolved(fixed, memory, batch))
         replay.memory = memory
 
-    def _graph(self, replay: Replay, batch: Batch) -> Graph | None:
+    def _graph(self, replay: Replay, batch: Batch) -> CudaGraph | None:
         assert self._replays is not None and replay.memory is not None
         # A graph holds the batch's address, and writes to whatever was free in the pool.
         if (conditions := (self._transfers.inputs.address, self._pool.fingerprint())) != self._captured_with:
@@ -188,7 +186,7 @@ class GpuState(State):
             try:
                 with self._gpu.turn:
                     binding = self._bind_resolved(fixed, replay.memory, batch)
-                    replay.graph = Graph(self._gpu, partial(self._resolved.run_with_iobinding, binding, options))
+                    replay.graph = CudaGraph(self._gpu, partial(self._resolved.run_with_iobinding, binding, options))
             except NotCaptured as reason:
                 self._give_up_graphs(str(reason))
         return replay.graph

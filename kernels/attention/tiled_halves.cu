@@ -1,8 +1,0 @@
-#include "attention/launch.cuh"
-
-namespace ort_ops::attention {
-
-template struct Tiled<HalfCore<Float16>>;
-template struct Tiled<HalfCore<BFloat16>>;
-
-}  // namespace ort_ops::attention

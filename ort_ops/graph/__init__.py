@@ -1,1 +1,0 @@
-"""A typed builder for ONNX graphs, and the registries of operators and rules."""

@@ -1,0 +1,57 @@
+"""Mixed precision: which nodes of a float32 graph work in a half type, or may round to TF32."""
+
+from collections.abc import Sequence
+
+import onnx_ir
+
+from ort_ops.ir import dtypes
+from ort_ops.ir.graph import Graph
+from ort_ops.ir.queries import is_plain
+from ort_ops.ir.rewriting import rewrite
+from ort_ops.ir.value import Node, Value, all_nodes, origin
+
+PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
+
+
+def autocast(g: Graph, precision: str) -> None:
+    """Run nodes in a half type as the operator table says. Every value that the graph had stays float32."""
+    if precision not in ("bfloat16", "float16"):
+        return
+    half = dtypes.parse(precision)
+    born_half: dict[Value, Value] = {}  # for each float32 value that only widens a half one
+    cast: dict[Value, Value] = {}
+
+    def as_half(value: Value) -> Value:
+        source = origin(value)
+        if source not in born_half and source not in cast:
+            cast[source] = source.astype(half)
+        twin = g.node("Identity", [born_half[source] if source in born_half else cast[source]]).output
+        twin.shape = value.shape
+        return twin
+
+    def replace(node: Node) -> Sequence[Value] | None:
+        policy, ports = node.traits.autocast, node.operator.inputs if node.operator else ()
+        tied = [index for index, port in enumerate(ports) if port.types == ("T",)] or [0]
+        floats = [value for index in tied if (value := node.optional(index)) is not None]
+        if policy == "never" or not is_plain(node) or floats[0].dtype != dtypes.FLOAT:
+            return None
+        if policy == "follows" and not any(origin(value) in born_half for value in floats):
+            return None
+        inputs = [as_half(v) if v is not None and index in tied else v for index, v in enumerate(node.inputs)]
+        twin = g.node(node.op_type, inputs, node.attributes, len(node.outputs), domain=node.domain, name=node.name)
+        results = []
+        for old, new in zip(node.outputs, twin.outputs, strict=True):
+            new.shape = old.shape
+            results.append(new.astype(old))
+            if new.dtype == half:
+                born_half[results[-1]] = new
+        return results
+
+    rewrite(g, replace)
+
+
+def allow_tf32(g: Graph) -> None:
+    """Let our operators round float32 operands to TF32."""
+    for node in all_nodes(g.nodes):
+        if node.operator is not None and "tf32" in node.operator.attributes:
+            node.attributes = {**node.attributes, "tf32": onnx_ir.AttrInt64("tf32", 1)}

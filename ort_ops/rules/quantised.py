@@ -1,0 +1,79 @@
+"""Gradients through frozen quantised weights, and of their scales."""
+
+import numpy as np
+
+from ort_ops.errors import GradientError
+from ort_ops.ir import dtypes, idioms
+from ort_ops.ir.handled import refusal
+from ort_ops.ir.idioms import reshape_like, shape_of, size_of
+from ort_ops.ir.table import Gradients, rule
+from ort_ops.ir.value import Node, Value
+from ort_ops.ops.sum_to_shape import sum_to_shape
+from ort_ops.rules.contrib import contrib_expansion, probe
+from ort_ops.rules.indexing import ungather
+
+
+@rule("DequantizeLinear")
+def dequantize_linear(node: Node, dy: Value) -> Gradients:
+    g, scale, axis = node.builder, node.input(1), node.attribute("axis")
+    if node.wanted[0]:
+        raise GradientError("its input is quantised, and so has no gradient")
+    levels = g.node("DequantizeLinear", [node.input(0), idioms.ones_like(scale), node.optional(2)], node.attributes)
+    terms = (dy * levels.output).astype(scale)
+    if block := node.attribute("block_size"):
+        return [None, ungather(terms, idioms.arange(size_of(dy, axis)) / block, scale, axis)]
+    if scale.shape in ((), (1,)):
+        return [None, sum_to_shape(terms, shape_of(scale))]
+    behind = idioms.repeated(1, idioms.rank_of(dy) - 1 - axis if axis >= 0 else g.vector(-1 - axis))
+    return [None, reshape_like(sum_to_shape(terms, g.vector(g.Size(scale), behind)), scale)]
+
+
+def _unpack(packed: Value, rows: int, bits: int, count: int) -> Value:
+    """The first `count` fields of each row of bytes, lowest bits first."""
+    g, shifts = packed.builder, 2 ** np.arange(0, 8, bits)
+    fields = g.Mod(packed.reshape(rows, -1, 1).astype(dtypes.DataType.INT32) / shifts, 2**bits)
+    return fields.reshape(rows, -1)[:, :count]
+
+
+def _heeds_groups_and_zero_points(node: Node, packed: bool) -> Value:
+    """Given both at 4 bits, the CPU's kernel ignores packed zero points, and CUDA's the groups of unpacked ones."""
+    ones = np.array([[0x11]], np.uint8) if packed else np.ones((1, 2), np.float32)
+    levels, scales, groups = np.zeros((1, 2, 8), np.uint8), np.array([[1, 2]], np.float32), np.ones(32, np.int32)
+    return probe(node, np.eye(1, 32), levels, scales, ones, groups, K=32, N=1, bits=4, block_size=16).equal(-2)
+
+
+@contrib_expansion(
+    "MatMulNBits", "A B scales zero_points g_idx bias", "Y", "K N bits block_size accuracy_level", weight_prepacked=0
+)
+def matmul_nbits(node: Node) -> list[Value]:
+    a, zero_points, group_of_row, bias = node.input(0), node.optional(3), node.optional(4), node.optional(5)
+    depth, width, block = map(node.attribute, ("K", "N", "block_size"))
+    bits, blocks = node.attribute("bits", 4), -(-depth // block)
+    if 8 % bits:
+        raise refusal(f"its attribute `bits` = {bits}")
+    if 0 in (node.input(1).shape or ()):
+        raise refusal("an empty input `B`")
+    if group_of_row is not None and bits < 4:
+        raise refusal(f"its input `g_idx` at {bits} bits")
+    if zero_points is not None:
+        packed = dtypes.is_exact(zero_points.dtype)
+        zero_points = _unpack(zero_points, width, bits, blocks) if packed else zero_points
+        if group_of_row is not None and bits == 4:
+            heeded = _heeds_groups_and_zero_points(node, packed)
+            if packed:
+                zero_points = a.builder.Where(heeded, zero_points, 8)
+            else:
+                group_of_row = a.builder.Where(heeded, group_of_row[:depth], np.arange(depth) // block)
+
+    def per_weight(per_block: Value) -> Value:
+        table = per_block.reshape(width, blocks).astype(a)
+        if group_of_row is not None:
+            return table[:, group_of_row[:depth]]
+        return a.builder.Expand(table[:, :, None], [block]).reshape(width, blocks * block)[:, :depth]
+
+    levels = _unpack(node.input(1), width, bits, depth).astype(a)
+    weights = (levels - (2 ** (bits - 1) if zero_points is None else per_weight(zero_points))) * per_weight(
+        node.input(2)
+    )
+    y = a @ weights.transpose(1, 0)
+    return [y if bias is None else y + bias]

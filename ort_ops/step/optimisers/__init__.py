@@ -1,0 +1,1 @@
+"""Optimisers, as links of a chain that runs inside the graph."""

@@ -1,0 +1,75 @@
+"""The passes that turn a model into a training step, in order. docs/architecture.md walks through them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection, Mapping
+
+import numpy as np
+import onnx_ir
+
+from ort_ops.ir.inspection import run_passes
+from ort_ops.ir.redundancy import eliminate_common_subexpressions
+from ort_ops.passes.canonicalise.gradients import canonicalise_gradients
+from ort_ops.passes.canonicalise.variadic import split_variadic
+from ort_ops.passes.program import import_model
+from ort_ops.passes.recognise import recognise
+from ort_ops.passes.schedule.autocast import allow_tf32, autocast
+from ort_ops.passes.schedule.batched_copies import batch_copies
+from ort_ops.passes.schedule.recompute import recompute
+from ort_ops.passes.schedule.shape_sources import read_shapes_early
+from ort_ops.step import backward, forward, status, update
+from ort_ops.step.draft import Draft
+from ort_ops.step.graph import StepGraph
+from ort_ops.step.layout import WEIGHT, Description
+from ort_ops.step.options import Options
+from ort_ops.step.plan import Plan
+
+Pipeline = Mapping[str, Callable[[Draft], object]]
+
+STEP_PASSES: Pipeline = {
+    "training-mode": forward.enter_training_mode,
+    "loss": forward.add_loss,
+    "roots": forward.keep_for_training,
+    "recognise": lambda draft: recognise(draft.g),
+    "cse": lambda draft: eliminate_common_subexpressions(draft.g),
+    "autocast": lambda draft: autocast(draft.g, draft.options.precision),
+    "differentiate": backward.differentiate,
+    "canonicalise": lambda draft: canonicalise_gradients(draft.g),
+    "batch-copies": lambda draft: batch_copies(draft.g),
+    # Only `draft.parts` leads from the gradients to the update, so an exchange between processes belongs here.
+    "update": update.add_update,
+    "early-shapes": lambda draft: read_shapes_early(draft.g),
+    "recompute": lambda draft: (
+        recompute(draft.g, draft.forward_nodes, draft.gradients) if draft.options.recompute else None
+    ),
+    "tf32": lambda draft: allow_tf32(draft.g) if draft.options.precision != "float32" else None,
+    "variadic": lambda draft: split_variadic(draft.g),
+}
+
+
+def build_step(plan: Plan, options: Options, passes: Pipeline = STEP_PASSES) -> tuple[StepGraph, dict[str, np.ndarray]]:
+    """The step and its initial state. This uses up the plan's program."""
+    backward.require_weights(plan)
+    draft = Draft(plan, options)
+    run_passes(passes, draft, draft.g)
+    return StepGraph.of(plan.program, draft.outputs, draft.description), draft.state
+
+
+def build_evaluation(model: onnx_ir.Model, options: Options, state: Collection[str], live_norms: bool = False) -> StepGraph:
+    """The loss in inference mode, on the step's weights. `live_norms` leaves BatchNormalization as the step has it."""
+    draft = Draft(Plan(model, import_model(model), [], []), options)
+    g = draft.g
+    passes: Pipeline = {
+        "inference-mode": lambda draft: forward.enter_inference_mode(draft, state if live_norms else ()),
+        "loss": forward.add_loss,
+        "roots": forward.keep_for_evaluation,
+        "weights": lambda draft: draft.hold_as_state([v for v in g.initializers if f"{WEIGHT}{v.name}" in state]),
+        "cse": lambda draft: eliminate_common_subexpressions(g),
+        "variadic": lambda draft: split_variadic(g),
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # building the step gave them already
+        run_passes(passes, draft, g)
+    description = Description(*draft.settle_batch(), draft.objective.targets, [], [c.message for c in draft.checks])
+    return StepGraph.of(draft.plan.program, {"status": status.combine(g, draft.checks), **draft.outputs}, description)

@@ -1,0 +1,193 @@
+"""Readies a model for training, and decides which parts of it train."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import onnx
+import onnx_ir
+from onnx_ir.passes import common as ir_passes
+
+from ort_ops.errors import ModelError, some
+from ort_ops.ir import dtypes, schemas
+from ort_ops.ir.operator import DOMAINS
+from ort_ops.ir.table import RULES
+from ort_ops.ir.value import Node, all_nodes
+from ort_ops.onnx_io import files, writing
+from ort_ops.passes import globs
+from ort_ops.passes.model import edits, lora, sharing, subgraph_weights
+from ort_ops.passes.model.head import HEAD_MARK
+from ort_ops.passes.model.inference_mode import to_inference_mode
+from ort_ops.passes.model.weights import Initializer, survey
+from ort_ops.passes.program import Program, import_model
+from ort_ops.step import layout
+from ort_ops.step.options import Options
+from ort_ops.step.remedies import remedy
+
+
+@dataclass
+class Plan:
+    model: onnx_ir.Model  # what an export starts from: in inference mode, with any adapters, splits and ties
+    program: Program
+    adapters: list[lora.Adapter]
+    initializers: list[Initializer]
+    trained: list[Initializer] = field(default_factory=list)
+    batch_norms: list[Node] = field(default_factory=list)  # those that use the batch's statistics
+    warnings: list[str] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)  # the files that the model was read from
+
+    def warn(self) -> None:
+        for warning in self.warnings:
+            warnings.warn(warning, stacklevel=3)
+
+
+def make_plan(source: files.ModelSource, options: Options) -> Plan:
+    model = _load(source, inline=options.lora is not None)
+    if options.lora is not None and not lora.takes_adapters(model):
+        raise ModelError(f"`lora` needs a MatMul or Gemm with a stored matrix, and there is none. {remedy(model)}")
+    adapters = lora.add_adapters(model, options.lora, options.seed) if isinstance(options.lora, lora.LoRA) else []
+    plan = _surveyed(model, adapters)
+    if _mend_sharing(plan, options):
+        plan = _surveyed(model, adapters)
+    _choose(plan, options)
+    plan.warnings, plan.sources = list(_warnings(plan, options)), writing.files_of(source, model)
+    return plan
+
+
+def _load(source: files.ModelSource, inline: bool) -> onnx_ir.Model:
+    if isinstance(source, onnx.ModelProto):  # the caller may go on to change it
+        original, source = source, onnx.ModelProto()
+        source.CopyFrom(original)
+    model = files.load(source)
+    if layout.is_step(model.metadata_props):
+        raise ModelError("This is already a training step. Pass the model that it was made from.")
+    _check_outline(model)
+    if model.ir_version < 4:  # where every initializer had to be an input as well
+        ir_passes.RemoveInitializersFromInputsPass()(model)
+        model.ir_version = 4
+    inline = inline or subgraph_weights.are_in_functions(model)
+    if model.functions and (inline or any(edits.is_op(node, "BatchNormalization") for node in edits.all_nodes(model))):
+        ir_passes.InlinePass(lambda each: each.domain not in DOMAINS and (each.domain, each.name) not in RULES)(model)
+    subgraph_weights.lift(model)
+    _lift_constants(model)
+    to_inference_mode(model)
+    sharing.separate_statistics(model)
+    return model
+
+
+def _check_outline(model: onnx_ir.Model) -> None:
+    """What the edits below take for granted."""
+    if not model.graph.outputs:
+        raise ModelError("The model has no outputs. Export it again.")
+    for node in edits.all_nodes(model):
+        schema = schemas.find(node.op_type, node.domain, model.opset_imports.get(node.domain))
+        if schema is not None and len(node.inputs) < schema.min_input:
+            raise ModelError(
+                f"The model is not valid: {node.op_type} '{node.name or ''}' has {len(node.inputs)} inputs, "
+                f"but needs {schema.min_input}. Export it again."
+            )
+
+
+def _lift_constants(model: onnx_ir.Model) -> None:
+    """Some converters write every weight as a Constant node."""
+
+    def could_train(tensor: onnx_ir.TensorProtocol | None) -> bool:
+        return tensor is not None and tensor.dtype in dtypes.FLOATS and len(tensor.shape) > 0
+
+    if model.producer_name == "ort-ops" or any(could_train(v.const_value) for v in model.graph.initializers.values()):
+        return
+    editor = edits.Editor(model)
+    for node in [node for node in model.graph if edits.is_op(node, "Constant")]:
+        tensor = edits.stored(node.outputs[0])
+        if tensor is not None and could_train(tensor) and not node.outputs[0].is_graph_output():
+            editor.materialise(node, tensor)
+
+
+def _surveyed(model: onnx_ir.Model, adapters: list[lora.Adapter]) -> Plan:
+    program = import_model(model)
+    return Plan(model, program, adapters, survey(program.builder, model))
+
+
+def _weights(plan: Plan) -> list[Initializer]:
+    return [entry for entry in plan.initializers if entry.why_constant is None]
+
+
+def _mend_sharing(plan: Plan, options: Options) -> bool:
+    """Split and tie as asked, and say whether the model changed."""
+    merged: list[Initializer] = []
+    if options.split is True:
+        merged = sharing.merged(_weights(plan), plan.model)
+    elif options.split:
+        shared = {entry: entry.names for entry in _weights(plan) if len(entry.uses) > 1}
+        merged = globs.select(options.split, shared, "split", "shared weight")
+    twins = (
+        sharing.untied(_weights(plan)) if options.tie is True else sharing.named_twins(plan.model, options.tie or ())
+    )
+    if not merged and not twins:
+        return False
+    sharing.split(plan.model, [entry.name for entry in merged])
+    sharing.tie(plan.model, twins)
+    return True
+
+
+def _choose(plan: Plan, options: Options) -> None:
+    # A pattern never catches a constant; only its exact name does.
+    exact = {*(options.trainable or ()), *(options.frozen or ())}
+    names = {
+        entry: entry.names if entry.why_constant is None else [entry.name]
+        for entry in plan.initializers
+        if entry.why_constant is None or entry.name in exact
+    }
+    if plan.adapters:
+        new = {name for adapter in plan.adapters for name in (adapter.down, adapter.up)}
+        chosen = {entry for entry in names if entry.name in new or HEAD_MARK in entry.tensor.metadata_props}
+    else:
+        chosen = set(_weights(plan)) if options.trainable is None else set()
+    for pattern in options.trainable or ():
+        found = globs.select(pattern, names, "trainable", "weight")
+        chosen.update(entry for entry in found if entry.why_constant is None or entry.name == pattern)
+
+    g = plan.program.builder
+    norms = [node for node in g.nodes if node.is_a("BatchNormalization")]
+    freezable: dict[Initializer | Node, list[str]] = {entry: entry.names for entry in plan.initializers}
+    for node in norms:
+        statistics = [str(node.input(index).name) for index in (3, 4)]
+        freezable[node] = [*globs.node_names(node.name, node.op_type, node.metadata), *statistics]
+    frozen = set(globs.select(options.frozen, freezable, "frozen", "weight"))
+    plan.trained = [entry for entry in plan.initializers if entry in chosen and entry not in frozen]
+
+    def uses_the_batch(node: Node) -> bool:
+        if options.batch_norm == "frozen" or not all(node.input(index) in g.initializers for index in (3, 4)):
+            return False
+        if options.batch_norm == "train":
+            return True
+        own = [entry for entry in _weights(plan) if any(user is node for user, _ in entry.uses)]
+        whole_model_trains = options.trainable is None and not plan.adapters
+        return node not in frozen and (any(entry in plan.trained for entry in own) if own else whole_model_trains)
+
+    plan.batch_norms = list(filter(uses_the_batch, norms))
+    statistics_in_use = {node.input(index) for node in plan.batch_norms for index in (3, 4)}
+    for entry in plan.trained:
+        if entry.value in statistics_in_use:
+            raise ModelError(f"{entry.name!r} holds running statistics, which cannot train too. Leave it out.")
+
+
+def _warnings(plan: Plan, options: Options) -> Iterable[str]:
+    if options.split is None and (merged := sharing.merged(plan.trained, plan.model)):
+        yield (
+            f"The exporter seems to have merged weights that were merely equal: {some(each.name for each in merged)}. "
+            "Each now serves several nodes. Pass split=True (--split) to train them apart, or split=False (--no-split) "
+            "if they are meant to be shared."
+        )
+    trained = {entry.name for entry in plan.trained}
+    if options.tie is None:
+        for twins in sharing.untied(_weights(plan)):
+            if trained & {twins.kept, twins.copy}:
+                yield (
+                    f"{twins.copy!r} repeats {twins.kept!r}, so the exporter seems to have untied them. Pass tie=True "
+                    "(--tie) to train them as one, or tie=False (--no-tie) to train them apart."
+                )
+    kinds = ["Dropout"] * options.dropout + ["BatchNormalization"] * (options.batch_norm != "frozen")
+    bodies = [body for node in plan.program.builder.nodes for body in node.bodies.values()]
+    if nested := [str(node) for body in bodies for node in all_nodes(body.nodes) if node.op_type in kinds]:
+        yield f"Inside If, Loop or Scan, these stay in inference mode: {', '.join(nested)}."

@@ -1,0 +1,1 @@
+"""The Trainer, its loop, and what it keeps: checkpoints, history and metrics."""

@@ -1,0 +1,85 @@
+"""Look at a run now and then, and warn when it goes on without learning what it should."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from ort_ops.errors import InputError
+from ort_ops.passes.model import edits
+from ort_ops.step import layout
+from ort_ops.step.graph import StepGraph
+from ort_ops.step.plan import Plan
+from ort_ops.trainer.stepper import Evaluation, Stepper
+
+_TRIALS, _BATCHES_IN_A_TRIAL = (0, 64, 512), 4  # the steps at which they start
+_STATISTICS_HAVE_SETTLED = 512
+_MUCH_WORSE, _NATS_THAT_MATTER = 1.5, 0.1
+
+
+class ScheduleEndCheck:
+    """Reads the state only when the end could have come, since that waits for a GPU."""
+
+    def __init__(self) -> None:
+        self._safe_steps: float = 0
+
+    def __call__(self, stepper: Stepper, feeds: Mapping[str, np.ndarray]) -> None:
+        self._safe_steps -= 1
+        if self._safe_steps > 0:
+            return
+        length = stepper.scalar(layout.SCHEDULE_STEPS)
+        # Each update takes at least one step, and the end of a fit may ask for it early.
+        self._safe_steps = length - stepper.scalar(layout.UPDATES)
+        if length and self._safe_steps <= 0:
+            self._safe_steps = math.inf
+            warnings.warn(
+                f"The learning-rate schedule ended after {length} updates, so the rate is now 0 and the weights no "
+                "longer change. Give Cosine or Linear the `steps` of the whole run, or fit all epochs at once.",
+                stacklevel=2,
+            )
+
+
+def has_learnt_statistics(plan: Plan) -> bool:
+    """Whether a BatchNormalization that will use the batch's statistics comes with a variance of its own."""
+    stored = plan.program.source.graph.initializers
+    variances = (edits.stored(stored.get(str(node.input(4).name))) for node in plan.batch_norms)
+    return any(tensor is not None and not edits.is_uniform(tensor.numpy()) for tensor in variances)
+
+
+class BatchStatisticsCheck:
+    """Compares the loss of a few batches under their own statistics with that under the running ones."""
+
+    def __init__(self, build_live: Callable[[], StepGraph]) -> None:
+        self._build_live = build_live
+        self._live: Evaluation | None = None
+        self._steps, self._is_over = -1, False
+        self._losses: list[list[float]] = []
+
+    def __call__(self, stepper: Stepper, feeds: Mapping[str, np.ndarray]) -> None:
+        self._steps += 1
+        if self._is_over or not any(0 <= self._steps - start < _BATCHES_IN_A_TRIAL for start in _TRIALS):
+            return
+        if self._steps in _TRIALS:
+            self._losses = []
+        self._live = self._live or stepper.open(self._build_live())
+        with suppress(InputError):  # the step will say what is wrong with this batch
+            means = [stepper.evaluate(each, feeds, with_outputs=False)[0] for each in (self._live, stepper.evaluation)]
+            self._losses.append([float(each.sum()) for each in means])
+            self._judge(stepper, *np.mean(self._losses, 0))
+        if self._is_over or self._steps == _TRIALS[-1] + _BATCHES_IN_A_TRIAL - 1:
+            self._live = None
+
+    def _judge(self, stepper: Stepper, own: float, running: float) -> None:
+        # Running statistics lag at first, so only later is it a fault that they do worse.
+        gap = abs(own - running) if self._steps >= _STATISTICS_HAVE_SETTLED else own - running
+        least = 0 if stepper.inputs.labelled is None else _NATS_THAT_MATTER
+        if gap > max((_MUCH_WORSE - 1) * abs(min(own, running)), least):
+            self._is_over = True
+            warnings.warn(
+                f"BatchNormalization is changing this pretrained model: the same batches have a loss of {own:.3g} with "
+                f"their own statistics, and of {running:.3g} with the stored ones. Small or uniform batches do that. "
+                'Pass batch_norm="frozen" (--batch-norm frozen) to keep the stored ones, or "train" to go on as now.',
+                stacklevel=2,
+            )

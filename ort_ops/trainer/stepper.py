@@ -1,0 +1,192 @@
+"""Runs a run's graphs on a back end."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ort_ops.data import batches
+from ort_ops.errors import Error, InputError
+from ort_ops.runtime import backends
+from ort_ops.runtime.gpu.state import GpuState
+from ort_ops.runtime.host_state import HostState
+from ort_ops.runtime.session import Session, choose_backend
+from ort_ops.runtime.state import Outcome, State
+from ort_ops.runtime.step_model import Placement
+from ort_ops.step import layout, status
+from ort_ops.step.graph import StepGraph
+from ort_ops.step.layout import Description
+from ort_ops.step.objective import SHAPE_COMPLAINT
+from ort_ops.trainer import interrupts
+from ort_ops.trainer.run import Run
+from ort_ops.trainer.step_queue import Step, StepQueue
+
+_FAILED_NODE = re.compile(r"running (\w+) node\. Name:'(.*?)' Status Message: (?!Non-zero)(.*)", re.DOTALL)
+_NO_MEMORY = re.compile(r"out of memory|Failed to allocate memory|Available memory of", re.IGNORECASE)
+Evaluation = tuple[Session, Description]
+
+
+@dataclass
+class Prepared:
+    """A batch on its way to the device, or what is wrong with it."""
+
+    feeds: Mapping[str, np.ndarray]
+    uploaded: Any = None
+    fault: str | None = None
+
+
+class Stepper:
+    """Threads take turns: each method holds `lock`, as must whoever uses `state` or needs two calls to be one."""
+
+    def __init__(
+        self, run: Run, state: Mapping[str, np.ndarray], backend: str, threads: int | None, providers: Any
+    ) -> None:
+        self.run, self.backend = run, choose_backend(backend, providers)
+        self.description = described = run.step.description
+        fed = {name: run.step.builder.inputs[name] for name in described.batch}
+        self.inputs = batches.Inputs(fed, described.targets, described.unused)
+        tf32 = self.description.precision != "float32"
+        providers = backends.with_defaults(providers or backends.default_providers(self.backend, tf32), tf32)
+        kind = GpuState if backends.CUDA in backends.provider_names(providers) else HostState
+        self.state: State = kind(run.step.linked(run.model), state, Placement(self.backend, threads, providers))
+        self.lock = threading.RLock()
+        self.observers: list[Callable[[Stepper, Mapping[str, np.ndarray]], None]] = []  # called before each step
+        self._queue = StepQueue(self.description, int(state[layout.STEP]), self.lock)
+        # A user who did not ask for float16 does not expect the first batches to be spent on finding its scale.
+        is_unasked = layout.LOSS_SCALE in state and self.description.precision != "float16"
+        self._seeks_scale = is_unasked and not state[layout.STEP]
+
+    @cached_property
+    def evaluation(self) -> Evaluation:
+        return self.open(self.run.evaluation())
+
+    def open(self, graph: StepGraph) -> Evaluation:
+        with self.lock:
+            return self.state.open(graph.linked(self.run.model)), graph.description
+
+    @property
+    def steps(self) -> int:
+        return self._queue.steps
+
+    def read(self, prefix: str = "") -> dict[str, np.ndarray]:
+        """Copies of the state's tensors whose names start so, after all steps that were started."""
+        with self.lock:
+            self.finish()
+            return {name: self.state.read(name) for name in self.state.names if name.startswith(prefix)}
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """What goes back into the model, in the state's types."""
+        return {name.removeprefix(layout.WEIGHT): array for name, array in self.read(layout.WEIGHT).items()}
+
+    def scalar(self, name: str) -> Any:
+        """One number of the state; None if this step has no such."""
+        with self.lock:
+            return self.state.read(name).item() if name in self.state.names else None
+
+    def write(self, name: str, array: Any) -> None:
+        with self.lock:
+            self.state.write(name, np.asarray(array))
+
+    def prepare(self, batch: Any) -> Prepared:
+        """Check a batch and start its upload. Only the latest one can be launched."""
+        try:
+            feeds = self.inputs.feeds(batch, self.run.labels)
+        except InputError as error:
+            return Prepared({}, fault=str(error))
+        with self.lock:
+            # Many exported models cannot even run on a batch with no rows.
+            return Prepared(feeds, None if batches.has_no_rows(feeds) else self.state.upload(feeds))
+
+    def launch(self, batch: Prepared) -> Step:
+        """Start a step. What is wrong with the batch is left for `Step.loss` to raise."""
+        queue = self._queue
+        with self.lock:
+            queue.check_before_step()
+            if batch.uploaded is None:
+                return Step(queue) if batch.fault is None else queue.refused(batch.fault)
+            for observer in self.observers:
+                observer(self, batch.feeds)
+            try:
+                with interrupts.postponed(), _explained(batch.feeds):
+                    outcome = self._seek_scale(batch) if self._seeks_scale else self.state.advance(batch.uploaded)
+                    return queue.started(outcome, batches.row_count(batch.feeds))
+            except InputError as error:
+                return queue.refused(str(error))
+
+    def _seek_scale(self, batch: Prepared) -> Outcome:
+        """Repeat the batch for as long as it overflows, and so halves the loss scale."""
+        trained = {layout.WEIGHT + name for name in self.description.trained}
+        moving = [name for name in self.state.names if name.startswith(layout.WEIGHT) and name not in trained]
+        before, uploaded = {name: self.state.read(name) for name in (layout.STEP, *moving)}, batch.uploaded
+        while True:
+            scale, outcome = self.scalar(layout.LOSS_SCALE), self.state.advance(uploaded)
+            self._seeks_scale = bool(outcome.wait()[1].any())
+            if self.scalar(layout.LOSS_SCALE) == scale:
+                return outcome
+            for name, array in before.items():
+                self.state.write(name, array)
+            uploaded = self.state.upload(batch.feeds)
+
+    def step(self, batch: Any) -> Step:
+        """Start a step, and raise a fault that is known without waiting."""
+        with self.lock:
+            step = self.launch(self.prepare(batch))
+            if step.fault is not None:
+                raise InputError(step.fault)
+            if step.outcome is not None and step.outcome.is_immediate:
+                step.loss()
+            return step
+
+    def apply_accumulated(self, feeds: Mapping[str, np.ndarray]) -> None:
+        """Update from the batches accumulated so far. The step needs feeds to run, but these count for nothing."""
+        with self.lock, interrupts.postponed():
+            self.finish()
+            waiting, uploaded = self.scalar(layout.ACCUMULATED), self.state.upload(feeds)
+            self.write(layout.ACCUMULATED, self.description.batches_per_update)
+            try:
+                with _explained(feeds):
+                    self.state.advance(uploaded).wait()
+            except InputError:
+                self.write(layout.ACCUMULATED, waiting)
+                raise
+
+    def finish(self) -> None:
+        """Wait for all steps, and raise for a bad batch not yet reported."""
+        self._queue.finish()
+
+    def evaluate(self, evaluation: Evaluation, feeds: Mapping[str, np.ndarray], with_outputs: bool) -> list[np.ndarray]:
+        """The mean and the count of each term of the loss, then the output for each target."""
+        session, description = evaluation
+        outputs = [f"output/{index}" for index in range(len(description.targets) * with_outputs)]
+        with self.lock, _explained(feeds):
+            verdict, *results = self.state.run(session, feeds, ["status", "means", "counts", *outputs])
+        if (fault := status.explain(verdict, description.messages, description.trained)) is not None:
+            raise InputError(fault)
+        return results
+
+
+@contextmanager
+def _explained(feeds: Mapping[str, np.ndarray]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        if isinstance(error, Error) and not _NO_MEMORY.search(str(error)):
+            raise
+        raise InputError(_explain(str(error), feeds)) from None
+
+
+def _explain(failure: str, feeds: Mapping[str, np.ndarray]) -> str:
+    shapes = "The batch has " + ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
+    if _NO_MEMORY.search(failure):
+        return f"Memory ran out. {shapes}. Use smaller batches, a half `precision`, or `recompute`."
+    if (found := _FAILED_NODE.search(failure)) is None:
+        return f"ONNX Runtime failed: {failure.strip().rstrip('.')}. {shapes}."
+    op_type, name, message = found.groups()
+    if name.startswith(SHAPE_COMPLAINT):
+        return f"{name}. {shapes}."
+    return f"{op_type} '{name}': {message.strip().rstrip('.')}. {shapes}."

@@ -1,0 +1,249 @@
+"""The Trainer."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial, total_ordering
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import onnx_ir
+
+from ort_ops import arguments
+from ort_ops.data import labels as labelling
+from ort_ops.data import sources
+from ort_ops.errors import InputError
+from ort_ops.onnx_io import files, writing
+from ort_ops.passes.model import edits, lora
+from ort_ops.passes.program import through_graph
+from ort_ops.passes.schedule import lower
+from ort_ops.step import layout
+from ort_ops.step.options import Options
+from ort_ops.step.pipeline import build_evaluation, build_step
+from ort_ops.step.plan import make_plan
+from ort_ops.trainer import checkpoint, loop, observers
+from ort_ops.trainer import metrics as measuring
+from ort_ops.trainer.history import History
+from ort_ops.trainer.run import Run
+from ort_ops.trainer.step_queue import Step
+from ort_ops.trainer.stepper import Stepper
+
+
+@total_ordering
+class StepLoss:
+    """A step's loss, before its update. `float(loss)` gives the number; it also formats and compares as one."""
+
+    def __init__(self, value: float | Step) -> None:
+        self._value = value
+
+    def __float__(self) -> float:
+        if isinstance(self._value, Step):
+            self._value = self._value.loss()
+        return self._value
+
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return StepLoss, (float(self),)
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec)
+
+    def __repr__(self) -> str:
+        return repr(float(self))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(float(self), dtype)
+
+    def __eq__(self, other: Any) -> bool:
+        return float(self) == other
+
+    def __lt__(self, other: Any) -> bool:
+        return float(self) < other
+
+
+class Trainer:
+    """Trains a model, keeping its weights and the optimiser's state on the device.
+
+    `options` are those of `training_model`. `labels` names the classes in order. `threads` limits the
+    CPU threads, and `providers` goes to ONNX Runtime.
+    """
+
+    def __init__(
+        self,
+        model: files.ModelSource,
+        backend: str = "auto",
+        *,
+        labels: Iterable[object] | None = None,
+        threads: int | None = None,
+        providers: Any = None,
+        **options: Any,
+    ) -> None:
+        chosen = Options.of(options)
+        plan = make_plan(model, chosen)
+        plan.warn()
+        checks_statistics = chosen.batch_norm == "auto" and observers.has_learnt_statistics(plan)
+        step, state = build_step(plan, chosen)
+        evaluation = cache(partial(build_evaluation, plan.model, chosen, set(state)))
+        run = Run(plan.model, step, evaluation, plan.adapters, chosen.seed, plan.sources)
+        self._start(run, state, backend, threads, providers)
+        if checks_statistics:
+            live = partial(build_evaluation, plan.model, chosen, set(state), live_norms=True)
+            self._stepper.observers.append(observers.BatchStatisticsCheck(live))
+        labelled = self._stepper.inputs.labelled
+        if labels is not None:
+            run.labels = labelling.checked(labels, labelled)
+        elif labelled is not None:
+            run.labels = labelling.stored(plan.model.metadata_props, labelled)
+
+    def _start(self, run: Run, state: dict[str, np.ndarray], backend: str, threads: int | None, providers: Any) -> None:
+        threads = None if threads is None else arguments.whole("threads", threads, 1)
+        self._run, self._stepper = run, Stepper(run, state, backend, threads, providers)
+        if self._stepper.description.ends_at_zero:
+            self._stepper.observers.append(observers.ScheduleEndCheck())
+        self._fitting_thread: int | None = None
+        files.page_out(run.model)
+        self._sources = sources.Opener(self._stepper.inputs, run)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], backend: str = "auto", *, threads: int | None = None, providers: Any = None
+    ) -> Self:
+        """The trainer that `save` wrote to this folder, on any back end."""
+        trainer = cls.__new__(cls)
+        trainer._start(*checkpoint.load(Path(path)), backend, threads, providers)
+        return trainer
+
+    @property
+    def backend(self) -> str:
+        """The back end in use; never "auto"."""
+        return self._stepper.backend
+
+    @property
+    def steps(self) -> int:
+        """How many batches have been trained on."""
+        return self._stepper.steps
+
+    @property
+    def labels(self) -> list[str] | None:
+        """The names of the classes, in the order of their numbers, if they have names."""
+        return None if self._run.labels is None else list(self._run.labels)
+
+    @property
+    def history(self) -> History:
+        """What all calls of `fit` measured."""
+        return self._run.history
+
+    @property
+    def lr(self) -> float:
+        """The learning rate, before any schedule scales it. It can be set between steps."""
+        return self._stepper.scalar(layout.LEARNING_RATE)
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self._stepper.write(layout.LEARNING_RATE, arguments.number("lr", rate))
+
+    def step(self, batch: Any) -> StepLoss:
+        """Train on one batch: a dict of arrays by input name, or a tuple in the inputs' order.
+
+        It may return while a GPU still works. A bad batch changes nothing, and its error comes by the next
+        `float(loss)`, `weights`, `save` or `export`.
+        """
+        with self._stepper.lock:
+            self._refuse_during_fit()
+            return StepLoss(self._stepper.step(batch))
+
+    def _refuse_during_fit(self) -> None:
+        if self._fitting_thread not in (None, threading.get_ident()):
+            raise InputError("Another thread is in this Trainer's fit. Wait for it, or give each thread its own.")
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        with self._stepper.lock:
+            self._refuse_during_fit()
+            outer, self._fitting_thread = self._fitting_thread, threading.get_ident()
+        try:
+            yield
+        finally:
+            self._fitting_thread = outer
+
+    def fit(
+        self,
+        data: Any,
+        epochs: int = 1,
+        batch_size: int = 32,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        validation: Any = None,
+        metrics: measuring.Metrics = (),
+        patience: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        progress: bool | None = None,
+    ) -> History:
+        """Train for `epochs` more epochs; the same call after an interruption trains only for the rest.
+
+        `data` is a dict or tuple of arrays, a file, an iterable of batches, or a function from the epoch's
+        number to such an iterable. `validation` is any of these, or the share of the rows to hold out.
+        `patience` stops after so many epochs without a better validation loss, and keeps the best weights.
+        The folder `checkpoint` is saved to after each epoch, every `checkpoint_every` steps, and on Ctrl-C.
+        """
+        epochs = arguments.whole("epochs", epochs)
+        batching = sources.Batching(arguments.whole("batch_size", batch_size, 1), bool(shuffle), bool(drop_last))
+        if patience is not None and arguments.whole("patience", patience, 1) and validation is None:
+            raise InputError("`patience` watches the validation loss, so it needs `validation`.")
+        if checkpoint_every is not None and arguments.whole("checkpoint_every", checkpoint_every, 1) and not checkpoint:
+            raise InputError("`checkpoint_every` needs `checkpoint`, the folder to save to.")
+        chosen = measuring.choose(metrics, self._stepper.inputs.targets)
+        training, held_out = self._sources.open_pair(data, validation)
+        training.check(batching, passes=epochs * (2 if chosen and held_out is None else 1))
+        if held_out is not None:
+            held_out.check(batching.in_order(), passes=epochs)
+        folder = None if checkpoint is None else Path(checkpoint)
+        settings = epochs, batching, chosen, patience, folder, checkpoint_every, progress
+        with self._fitting():
+            loop.Loop(self._stepper, training, held_out, *settings).fit()
+        return self.history
+
+    def evaluate(self, data: Any, batch_size: int = 32, *, metrics: measuring.Metrics = ()) -> dict[str, float]:
+        """The loss and metrics over all of `data`, in inference mode."""
+        batching = sources.Batching(arguments.whole("batch_size", batch_size, 1))
+        chosen, source = measuring.choose(metrics, self._stepper.inputs.targets), self._sources.open(data)
+        source.check(batching, passes=1)
+        return measuring.evaluate(self._stepper, (batch for batch, _ in source.batches(batching, 0)), chosen)
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """Copies of the initializers that training changes, running statistics and adapters included."""
+        stored = self._run.model.graph.initializers
+        tensors = {name: value.const_value for name, value in stored.items() if value.const_value is not None}
+        return {name: a.astype(tensors[name].dtype.numpy(), copy=False) for name, a in self._stepper.weights().items()}
+
+    def export(
+        self, path: files.Destination | None = None, *, overwrite: bool = False, merge: bool | None = None
+    ) -> Any:
+        """The model with its new weights, in inference mode: written to `path`, or else returned as a ModelProto.
+
+        Replacing the file that the model came from takes `overwrite=True`. Adapters are merged into their float
+        matrices unless rounding would lose much of them; `merge` decides for all.
+        """
+        run = self._run
+        if path is not None:
+            writing.check_destination(path, () if overwrite else run.sources, ", or pass overwrite=True")
+            if writing.overwritten(path, run.sources):
+                onnx_ir.external_data.load_to_model(run.model)  # its frozen weights are about to go
+        model, weights = run.model.clone(), self._stepper.weights()
+        for name, array in weights.items():
+            edits.set_contents(model.graph.initializers[name], array)
+        if merge is not False:
+            lora.merge_adapters(model, run.adapters, weights, force=bool(merge))
+        if run.labels is not None:
+            model.metadata_props[labelling.METADATA_KEY] = json.dumps(run.labels)
+        return files.deliver(through_graph(model) if lower.uses_our_operators(model) else model, path)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint to this folder. One that is there stays whole until the new one is."""
+        loop.save(self._stepper, Path(path))

@@ -1,1 +1,0 @@
-"""Losses, optimisers, the training step, and the Trainer that runs it."""
