@@ -7,8 +7,8 @@ import ort_ops
 from ort_ops import fuse
 from ort_ops.cli import main
 from tests.ops.cases import all_cases
-from tests.support import assert_close, run
 from tests.ops.test_operators import feeds_of, reference
+from tests.support import assert_close, run
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")

@@ -45,8 +45,8 @@ class DelimitedTable:
                 self.names.append(name or f"column {index + 1}")
                 self._positions[self.names[-1]] = index
 
-    def _warn(self, doubt: str) -> None:
-        warnings.warn(f"'{self._path}' {doubt}", stacklevel=2)
+    def _warn(self, warning: str) -> None:
+        warnings.warn(f"'{self._path}' {warning}", stacklevel=2)
 
     def _sample(self, delimiter: str) -> list[Record]:
         return list(islice((row for row in self._file.records(delimiter) if filled(row.cells)), _SAMPLE_ROWS))
@@ -90,7 +90,7 @@ class DelimitedTable:
 
     def _find_decimal(self, rows: Callable[[], Iterator[Record]], used: Sequence[int], numeric: set[int]) -> str:
         # Only where commas part the cells does a point in 250.000 need no proof.
-        trusts_points, doubt = self._delimiter == "," and len(self._header.cells) > 1, None
+        trusts_points, ambiguous = self._delimiter == "," and len(self._header.cells) > 1, None
         for line, cells, _ in rows():
             if set(".,").isdisjoint("".join(cells)):
                 continue
@@ -99,16 +99,18 @@ class DelimitedTable:
                 if len(marks) == 1:
                     return marks
                 if marks and position in numeric and ("," in cell or not trusts_points):
-                    doubt = doubt if doubt and ("," in doubt[1] or "," not in cell) else (line, cell.strip())
-        if doubt is None:
+                    ambiguous = (
+                        ambiguous if ambiguous and ("," in ambiguous[1] or "," not in cell) else (line, cell.strip())
+                    )
+        if ambiguous is None:
             return "."
         # A column that is left out may hold anything, such as 1.2 for a chapter, so it can only confirm a point.
-        if self._delimiter != ";" and "," not in doubt[1]:
+        if self._delimiter != ";" and "," not in ambiguous[1]:
             shown = {numerals.decimal_marks(cell) for row in rows() for cell in row.cells}
             if "." in shown and "," not in shown:
                 return "."
         raise InputError(
-            f"has {doubt[1]!r} on line {doubt[0]}, and nothing that tells decimals from thousands. "
+            f"has {ambiguous[1]!r} on line {ambiguous[0]}, and nothing that tells decimals from thousands. "
             "Give the decimal mark with --decimal, or ort_ops.DataFile(path, decimal=...)."
         )
 
@@ -145,5 +147,5 @@ class DelimitedTable:
             )
             del chunk, by_column  # before the next is read
             yield arrays
-        for doubt in (*screen.doubts.values(), *totals.doubts()):
-            self._warn(doubt)
+        for warning in (*screen.warnings.values(), *totals.warnings()):
+            self._warn(warning)

@@ -18,14 +18,14 @@ def _hashes(text: str) -> int:
 
 @dataclass
 class Screen:
-    """`doubts` collects a sentence for each kind of line that was left out but may be data."""
+    """`warnings` collects a sentence for each kind of line that was left out but may be data."""
 
     header: Record
     delimiter: str
     numeric: Sequence[int]  # the positions that must hold numbers
     comments: bool | None
     names: Sequence[str] = ()  # labels that the first column may hold
-    doubts: dict[str, str] = field(default_factory=dict)
+    warnings: dict[str, str] = field(default_factory=dict)
     _usual_hashes: int | None = None  # the first row's, as a column of colours has one in each
     _first: tuple[int, str] = (0, "")  # that row's line and first cell
 
@@ -37,10 +37,10 @@ class Screen:
                 self._check_quotes(record)
             if line <= self.header.line:
                 if line < self.header.line and self._is_row(cells) and not (self.comments and _hashes(cells[0])):
-                    self._doubt("above", f"line {line}, which looks like data but is above the header")
+                    self._warn("above", f"line {line}, which looks like data but is above the header")
                 continue
             if len(names) == 1 and line > last_line + 1:
-                self._doubt("blank", f"the blank line {last_line + 1}, which may be a missing value")
+                self._warn("blank", f"the blank line {last_line + 1}, which may be a missing value")
             last_line = line
             if cells == [""] and len(names) > 1:
                 continue
@@ -57,8 +57,8 @@ class Screen:
                 self._check_width(record)
             yield record
 
-    def _doubt(self, kind: str, what: str, remedy: str = "") -> None:
-        self.doubts.setdefault(kind, f"is read without {what}, and any others like it.{remedy}")
+    def _warn(self, kind: str, what: str, remedy: str = "") -> None:
+        self.warnings.setdefault(kind, f"is read without {what}, and any others like it.{remedy}")
 
     def _fits(self, cells: list[str]) -> bool:
         return filled(cells) <= len(self.header.cells) <= len(cells)
@@ -104,7 +104,7 @@ class Screen:
                 return True
             if not self._usual_hashes and (not fits or (0 in self.numeric and is_number(bare))):
                 remedy = " Say whether # starts a comment with --comments or --no-comments (DataFile's `comments`)."
-                self._doubt("comment", f"line {line}, which starts with # but holds numbers", remedy)
+                self._warn("comment", f"line {line}, which starts with # but holds numbers", remedy)
                 return True
             if not hashes or 0 in self.numeric:  # quoted, or a spreadsheet's error
                 return False

@@ -37,7 +37,7 @@ class Totals:
             self._terms += np.array(list(map(np.count_nonzero, numbers)))
             self._last = np.array([column[-1] for column in numbers])
 
-    def doubts(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         with np.errstate(all="ignore"):
             adds_up = np.isclose(self._sums - self._last, self._last, rtol=1e-3, atol=0)
         telling = (self._last != 0) & (self._terms > _FEWEST_TERMS)

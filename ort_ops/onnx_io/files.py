@@ -87,7 +87,9 @@ def page_out(model: onnx_ir.Model) -> None:
 
 
 def external_tensors(model: onnx_ir.Model) -> list[onnx_ir.ExternalTensor]:
-    return [value.const_value for value in _initializers(model) if isinstance(value.const_value, onnx_ir.ExternalTensor)]
+    return [
+        value.const_value for value in _initializers(model) if isinstance(value.const_value, onnx_ir.ExternalTensor)
+    ]
 
 
 def data_files(model: onnx_ir.Model) -> list[Path]:
@@ -132,7 +134,9 @@ def _locate_external_data(model: onnx_ir.Model, label: str, folder: Path | None,
         )
         if not in_memory and tensor.nbytes > _SMALL_TENSOR_BYTES:
             return moved
-        return onnx_ir.Tensor(np.array(moved.numpy()), tensor.dtype, name=tensor.name, metadata_props=moved.metadata_props)
+        return onnx_ir.Tensor(
+            np.array(moved.numpy()), tensor.dtype, name=tensor.name, metadata_props=moved.metadata_props
+        )
 
     # Only the initializers outside functions are ever written to a data file, so only they can stay in one.
     bodies = [graph for function in model.functions.values() for graph in (function.graph, *function.subgraphs())]
@@ -146,7 +150,9 @@ def _locate_external_data(model: onnx_ir.Model, label: str, folder: Path | None,
             if isinstance(attribute.value, onnx_ir.ExternalTensor):
                 attributes[name] = onnx_ir.AttrTensor(name, located(attribute.value, in_memory=True))
             elif attribute.type == onnx_ir.AttributeType.TENSORS and attribute.value:
-                attributes[name] = onnx_ir.AttrTensors(name, [located(each, in_memory=True) for each in attribute.value])
+                attributes[name] = onnx_ir.AttrTensors(
+                    name, [located(each, in_memory=True) for each in attribute.value]
+                )
     model.meta[_DATA_FILES] = sorted(set(found.values()))
 
 
@@ -226,7 +232,9 @@ def save(model: onnx_ir.Model, path: Destination) -> None:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
             staged = Path(scratch, target.name)
             external_data = data_name if apart else None
-            onnx_ir.save(model, staged, "protobuf", external_data=external_data, size_threshold_bytes=_SMALL_TENSOR_BYTES)
+            onnx_ir.save(
+                model, staged, "protobuf", external_data=external_data, size_threshold_bytes=_SMALL_TENSOR_BYTES
+            )
             for name in (data_name, target.name):
                 if Path(scratch, name).exists():
                     os.replace(Path(scratch, name), target.with_name(name))

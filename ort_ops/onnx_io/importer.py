@@ -90,7 +90,11 @@ class Importer:
                     control.fill_gaps(result, declared(self.builder, output))
 
     def call(
-        self, function: onnx_ir.Function, inputs: Sequence[Value | None], attributes: Mapping[str, onnx_ir.Attr], name: str
+        self,
+        function: onnx_ir.Function,
+        inputs: Sequence[Value | None],
+        attributes: Mapping[str, onnx_ir.Attr],
+        name: str,
     ) -> list[Any]:
         """Add a function's nodes, and return its outputs."""
         defaults = {key: attribute for key, attribute in function.attributes.items() if attribute.value is not None}
@@ -118,7 +122,9 @@ class Importer:
                 attributes[name] = found
         return attributes
 
-    def _add_operator(self, source: onnx_ir.Node, domain: str, inputs: list[Any], attributes: dict[str, Any]) -> list[Any]:
+    def _add_operator(
+        self, source: onnx_ir.Node, domain: str, inputs: list[Any], attributes: dict[str, Any]
+    ) -> list[Any]:
         blank = frozenset(index for index, output in enumerate(source.outputs) if not output.name)
         count = max((index + 1 for index in range(len(source.outputs)) if index not in blank), default=1)
         call = Call(self.builder, source.op_type, inputs, attributes, count)

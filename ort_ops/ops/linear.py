@@ -159,5 +159,5 @@ def _gradient(node: Node, dy: Value) -> Gradients:
     (x, weight, *_), same = LINEAR.arguments(node)
     d_weight, d_bias = LINEAR_GRAD(dy, x, **same)
     flipped = {"transposed": int(not same["transposed"]), "skipped": same["padding"], "padding": same["skipped"]}
-    # `tidy` drops the casts where the parameters have float32 masters.
+    # The pass `canonicalise` drops the casts where the parameters have float32 masters.
     return [lambda: LINEAR(dy, weight, **same | flipped)[0], lambda: d_weight.astype(dy), d_bias.astype(dy), dy]

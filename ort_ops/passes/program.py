@@ -58,7 +58,9 @@ def _is_stale(stated: onnx_ir.Shape, inferred: dims.Shape | None) -> bool:
     )
 
 
-def import_model(model: onnx_ir.Model, rewrite: Callable[[Node], Sequence[Value]] = lambda node: node.outputs) -> Program:
+def import_model(
+    model: onnx_ir.Model, rewrite: Callable[[Node], Sequence[Value]] = lambda node: node.outputs
+) -> Program:
     """Replay a model into a builder, which may reorder the model's nodes but changes nothing else in it.
 
     Afterwards the opset is 18 or newer, local functions are inlined, every initializer is in the main

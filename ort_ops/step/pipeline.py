@@ -56,7 +56,9 @@ def build_step(plan: Plan, options: Options, passes: Pipeline = STEP_PASSES) -> 
     return StepGraph.of(plan.program, draft.outputs, draft.description), draft.state
 
 
-def build_evaluation(model: onnx_ir.Model, options: Options, state: Collection[str], live_norms: bool = False) -> StepGraph:
+def build_evaluation(
+    model: onnx_ir.Model, options: Options, state: Collection[str], live_norms: bool = False
+) -> StepGraph:
     """The loss in inference mode, on the step's weights. `live_norms` leaves BatchNormalization as the step has it."""
     draft = Draft(Plan(model, import_model(model), [], []), options)
     g = draft.g

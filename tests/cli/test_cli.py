@@ -229,3 +229,13 @@ def test_resume_says_when_it_has_nothing_to_compare_with(capsys):
     trainer("model.onnx", loss="cross_entropy").save("run")
     assert run(f"{TRAIN} --checkpoint run --resume") == 0
     assert "does not say which command made it" in capsys.readouterr().err
+
+
+def test_check_says_what_is_fused_and_why_the_rest_is_not(tmp_path, capsys):
+    g = ort_ops.Builder()
+    hidden = g.input("x", "float32", ["n", 3]) @ g.weight("w", np.eye(3, 4, dtype=np.float32) + 0.1)
+    onnx.save(g.model(y=g.Softmax(g.Relu(hidden), axis=0, name="over_rows")), tmp_path / "model.onnx")
+    assert main(["check", str(tmp_path / "model.onnx"), "--no-numeric"]) == 0
+    fused, missed = capsys.readouterr().out.split("Fused operators")[1].split("Not fused")
+    assert fused.split() == ["Linear", "1", "Activation", "1"]
+    assert "'over_rows'  softmax: it is not known to run along the last axis" in missed

@@ -12,7 +12,18 @@ from ort_ops.ops.sequence_pool import SEQUENCE_MAX_GRAD, SEQUENCE_POOL, SEQUENCE
 from ort_ops.ops.sequence_repeat import SEQUENCE_REPEAT, SEQUENCE_REPEAT_GRAD
 from ort_ops.ops.sequence_softmax import SEQUENCE_SOFTMAX, SEQUENCE_SOFTMAX_GRAD
 from tests import support
-from tests.kernels.harness import FLOATS, BoundKernel, check, lengths_of, node_session, offsets_of, raises, randoms, run, wide
+from tests.kernels.harness import (
+    FLOATS,
+    BoundKernel,
+    check,
+    lengths_of,
+    node_session,
+    offsets_of,
+    raises,
+    randoms,
+    run,
+    wide,
+)
 
 KINDS = ["even", "ones", "giant", "skewed", "sparse", "geometric"]
 WIDTHS = [1, 2, 3, 8, 17, 33, 40, 41, 72, 257, 264]

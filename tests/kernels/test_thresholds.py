@@ -14,11 +14,11 @@ import pytest
 
 import ort_ops
 from tests.kernels.harness import FLOATS, SPECS, reference, run, typed, wide
-from tests.support import TOLERANCE, is_float
 from tests.kernels.thresholds import cpu, cuda, families, sources
 from tests.kernels.thresholds.families import FAMILIES
 from tests.kernels.thresholds.shapes import degenerate_shapes, shapes_of, usual_sizes
 from tests.kernels.thresholds.untabled import NO_THRESHOLDS, OUT_OF_REACH
+from tests.support import TOLERANCE, is_float
 
 TABLES = {"cpu": cpu.TABLES, "cuda": cuda.TABLES}
 # What rounding in the type that a kernel computes in may add, relative to the terms. A misplaced block is far beyond it.

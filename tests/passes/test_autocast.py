@@ -4,8 +4,20 @@ import numpy as np
 import pytest
 
 import ort_ops
+from tests.helpers import (
+    assert_same_bits,
+    initializers,
+    linear,
+    load,
+    loss_and_gradients,
+    normal,
+    plain_session,
+    regression,
+    stack,
+    tokens,
+    trainer,
+)
 from tests.support import assert_close
-from tests.helpers import assert_same_bits, initializers, linear, load, loss_and_gradients, normal, plain_session, regression, stack, tokens, trainer
 
 CE = {"loss": "cross_entropy"}
 

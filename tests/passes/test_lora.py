@@ -7,8 +7,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ort_ops
-from tests.support import parse
 from tests.helpers import assert_same_bits, initializers, load, normal, predict, trainer
+from tests.support import parse
 
 X = normal(64, 32, seed=9)
 FIRST, SECOND = normal(32, 16) / 6, normal(16, 4, seed=1) / 4

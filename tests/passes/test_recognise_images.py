@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import ort_ops
-from tests.support import assert_close, run
 from tests.helpers import initializers, normal
+from tests.support import assert_close, run
 
 SAME = {"pads": [1, 1, 1, 1]}
 

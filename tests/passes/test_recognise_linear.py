@@ -14,9 +14,9 @@ from ort_ops.passes.canonicalise.gradients import canonicalise_gradients
 from ort_ops.passes.program import import_model
 from ort_ops.passes.recognise import recognise
 from ort_ops.passes.schedule.batched_copies import batch_copies
-from tests.support import assert_close, run
-from tests.passes.test_recognise_attention import BATCH, LENGTH, WIDTH, Parts
 from tests.helpers import loss_and_gradients
+from tests.passes.test_recognise_attention import BATCH, LENGTH, WIDTH, Parts
+from tests.support import assert_close, run
 
 
 def rebuilt(model, wrt):

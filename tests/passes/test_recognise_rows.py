@@ -11,8 +11,8 @@ from ort_ops.ir import idioms
 from ort_ops.ir.operator import INTERNAL_DOMAIN
 from ort_ops.ir.value import live_nodes
 from ort_ops.passes.recognise import recognise
-from tests.support import assert_close, run
 from tests.helpers import loss_and_gradients, normal
+from tests.support import assert_close, run
 
 SHAPES = {"x": ["n", 4, 4], "other": ["n", 4, 4], "loose": ["m", 4, 4], "scale": [4], "bias": [4]}
 LABELS = np.array([[0, 3, 1, 1], [2, 1, 0, 3]])

@@ -5,7 +5,18 @@ import onnx
 import pytest
 
 import ort_ops
-from tests.helpers import assert_same_bits, classification, linear, loss_and_gradients, network, normal, regression, stack, tokens, trainer
+from tests.helpers import (
+    assert_same_bits,
+    classification,
+    linear,
+    loss_and_gradients,
+    network,
+    normal,
+    regression,
+    stack,
+    tokens,
+    trainer,
+)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from ort_ops.ops.sum_of_squares import SUM_OF_SQUARES
 from ort_ops.ops.weight_updates import SGD_UPDATE
 from ort_ops.passes.schedule import fixed_values, in_place
 from ort_ops.passes.schedule.shape_sources import read_shapes_early
-from tests.support import assert_close, open_session, run
 from tests.helpers import normal, trainer
+from tests.support import assert_close, open_session, run
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 from onnx import numpy_helper
 
 import ort_ops
-from tests.support import parse
 from tests.helpers import load, normal, trainer
+from tests.support import parse
 
 THEN, ELSE, LAST = (normal(20, 20, seed=seed) / 4 for seed in range(3))
 X = normal(3, 20, seed=3)

@@ -5,8 +5,17 @@ import onnx
 import pytest
 
 import ort_ops
+from tests.helpers import (
+    classification,
+    initializers,
+    loss_and_gradients,
+    network,
+    normal,
+    plain_session,
+    predict,
+    trainer,
+)
 from tests.support import parse
-from tests.helpers import classification, initializers, loss_and_gradients, network, normal, plain_session, predict, trainer
 
 COUNT = 10_000
 ONES = {"x": np.ones(COUNT, np.float32)}

@@ -10,8 +10,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ort_ops
-from tests.support import parse
 from tests.helpers import classification, initializers, loss_and_gradients, network, normal, predict, trainer
+from tests.support import parse
 
 POSITIONS = np.arange(4)[:, None]
 FREQUENCIES = 100 ** -(np.arange(4) / 4)

@@ -6,9 +6,9 @@ import pytest
 import ort_ops
 from ort_ops import Ragged, ops
 from ort_ops.ir.value import Value
+from tests.helpers import normal, plain_session
 from tests.ragged.test_data import refused
 from tests.support import finite_differences, open_session, run
-from tests.helpers import normal, plain_session
 
 LEVELS = [[0, 2, 2, 5], [0, 3, 4, 4, 6, 7]]
 DATA = Ragged(normal(7, 4), LEVELS)

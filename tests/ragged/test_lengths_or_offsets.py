@@ -7,9 +7,9 @@ import pytest
 
 import ort_ops
 from ort_ops import Ragged, ops
+from tests.helpers import trainer
 from tests.ragged.test_data import refused
 from tests.support import open_session, run
-from tests.helpers import trainer
 
 ROWS = np.array([10, 20, 30], np.float32)
 HINT = "Are these lengths? Use ort_ops.offsets(lengths)."

@@ -14,9 +14,9 @@ import ort_ops
 from ort_ops import Ragged, ops
 from ort_ops.cli import main
 from ort_ops.data import parquet, spool
+from tests.helpers import assert_same_bits, load, normal, plain_session, trainer
 from tests.memory import growth
 from tests.ragged.test_data import refused
-from tests.helpers import assert_same_bits, load, normal, plain_session, trainer
 
 TABLE, HEAD = normal(9, 4), normal(4, 3, seed=1)
 RANDOM = np.random.RandomState(0)

@@ -15,8 +15,8 @@ from ort_ops.ir.table import EXPANSIONS, RULES
 from ort_ops.onnx_io import files
 from ort_ops.passes.program import import_model
 from ort_ops.testing.oracle import has_floats
-from tests.rules.contrib_samples import drawn
 from tests.autodiff.differences import RUNTIME_ERRORS, check, plain_session
+from tests.rules.contrib_samples import drawn
 from tests.rules.samples import MS, Sample, f, i, x
 from tests.support import RANDOM, ROTATION, THOROUGH, assert_close, run
 

@@ -9,8 +9,19 @@ import pytest
 import ort_ops
 from ort_ops import optim
 from ort_ops.losses import MSE, BinaryCrossEntropy, CrossEntropy, Custom
+from tests.helpers import (
+    assert_same_bits,
+    classification,
+    initializers,
+    linear,
+    load,
+    network,
+    normal,
+    regression,
+    stack,
+    trainer,
+)
 from tests.support import assert_close
-from tests.helpers import assert_same_bits, classification, initializers, linear, load, network, normal, regression, stack, trainer
 from tests.trainer.test_formats import FILES
 
 

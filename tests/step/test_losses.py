@@ -5,8 +5,8 @@ import pytest
 
 import ort_ops
 from ort_ops import losses
-from tests.support import finite_differences
 from tests.helpers import assert_same_bits, bare_weight, linear, loss_and_gradients, normal, trainer
+from tests.support import finite_differences
 
 SCORES = normal(6, 4, dtype=np.float64) * 2
 SCORES[0, 0] = 0  # where Relu and Abs have corners

@@ -6,7 +6,18 @@ import pytest
 
 import ort_ops
 from ort_ops import optim
-from tests.helpers import assert_same_bits, bare_weight, classification, initializers, linear, load, network, normal, regression, trainer
+from tests.helpers import (
+    assert_same_bits,
+    bare_weight,
+    classification,
+    initializers,
+    linear,
+    load,
+    network,
+    normal,
+    regression,
+    trainer,
+)
 
 BATCHES = [{"x": normal(8, 3, seed=n), "target": normal(8, 2, seed=n + 50) * 3} for n in range(12)]
 

@@ -7,7 +7,17 @@ import onnx
 import pytest
 
 import ort_ops
-from tests.helpers import assert_same_bits, classification, initializers, linear, network, normal, plain_session, regression, trainer
+from tests.helpers import (
+    assert_same_bits,
+    classification,
+    initializers,
+    linear,
+    network,
+    normal,
+    plain_session,
+    regression,
+    trainer,
+)
 
 
 def run_step(session, state, batch):

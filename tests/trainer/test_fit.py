@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 import ort_ops
-from tests.memory import growth
 from tests.helpers import assert_same_bits, classification, linear, network, predict, regression, trainer
+from tests.memory import growth
 
 DATA = classification(rows=50)
 

@@ -5,8 +5,20 @@ import onnx
 import pytest
 
 import ort_ops
+from tests.helpers import (
+    assert_same_bits,
+    classification,
+    initializers,
+    linear,
+    load,
+    network,
+    normal,
+    plain_session,
+    predict,
+    regression,
+    trainer,
+)
 from tests.support import parse
-from tests.helpers import assert_same_bits, classification, initializers, linear, load, network, normal, plain_session, predict, regression, trainer
 
 GOOD = classification(rows=4)
 

@@ -53,7 +53,9 @@ class Editor:
 
     def initializer(self, name: str, tensor: onnx_ir.TensorProtocol) -> onnx_ir.Value:
         """Add an initializer under a name that is free."""
-        value = onnx_ir.Value(name=name, type=onnx_ir.TensorType(tensor.dtype), shape=onnx_ir.Shape(tensor.shape.numpy()))
+        value = onnx_ir.Value(
+            name=name, type=onnx_ir.TensorType(tensor.dtype), shape=onnx_ir.Shape(tensor.shape.numpy())
+        )
         value.const_value = renamed(tensor, name)
         self.graph.register_initializer(value)
         return value
@@ -61,7 +63,9 @@ class Editor:
     def weight(self, stem: str, array: np.ndarray) -> onnx_ir.Value:
         return self.initializer(self.fresh(stem), onnx_ir.Tensor(array, metadata_props={WEIGHT_MARK: "1"}))
 
-    def add(self, before: onnx_ir.Node, stem: str, op_type: str, *inputs: onnx_ir.Value | None, **attributes: Any) -> onnx_ir.Value:
+    def add(
+        self, before: onnx_ir.Node, stem: str, op_type: str, *inputs: onnx_ir.Value | None, **attributes: Any
+    ) -> onnx_ir.Value:
         """Insert a node, and return its output."""
         output = onnx_ir.Value(name=self.fresh(f"{stem}/{op_type}_output"))
         node = onnx_ir.node(op_type, inputs, attributes, outputs=[output], name=self.fresh(f"{stem}/{op_type}"))

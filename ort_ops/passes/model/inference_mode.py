@@ -18,6 +18,8 @@ def to_inference_mode(model: onnx_ir.Model) -> None:
             for position, output in enumerate(node.outputs[1:]):
                 if output.uses() or output.is_graph_output():
                     same = onnx_ir.Value(name=output.name, type=output.type, shape=output.shape)
-                    node.graph.insert_after(node, onnx_ir.node("Identity", [node.inputs[3 + position % 2]], outputs=[same]))
+                    node.graph.insert_after(
+                        node, onnx_ir.node("Identity", [node.inputs[3 + position % 2]], outputs=[same])
+                    )
                     output.replace_all_uses_with(same, replace_graph_outputs=True)
             node.resize_outputs(1)

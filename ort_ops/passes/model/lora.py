@@ -143,8 +143,8 @@ def add_adapters(model: onnx_ir.Model, lora: LoRA, seed: int) -> list[Adapter]:
         if product.node.attributes.get_int("transA", 0):
             x = editor.add(last, part, "Transpose", x)
         factor = editor.add(last, part, "Constant", value=onnx_ir.Tensor(np.array(scale, dtype)))
-        narrow = editor.add(last, part, "Mul", editor.add(last, part, "MatMul", x, down), factor)
-        change = editor.add(last, part, "MatMul", narrow, up)
+        low_rank = editor.add(last, part, "Mul", editor.add(last, part, "MatMul", x, down), factor)
+        change = editor.add(last, part, "MatMul", low_rank, up)
         total = onnx_ir.node("Add", [None, change], name=editor.fresh(f"{part}/Add"), outputs=[onnx_ir.Value()])
         _hand_over(product.result, total.outputs[0], editor.fresh(f"{part}/base"))
         total.replace_input_with(0, product.result)

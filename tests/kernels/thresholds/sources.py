@@ -32,7 +32,9 @@ class Source:
 
     def __getattr__(self, name):
         definition = re.search(rf"\b{name} = ([^,;]+)", texts()[self.file])
-        assert definition, f"kernels/{self.file} no longer defines {name}. Update the tables in tests/kernels/thresholds."
+        assert definition, (
+            f"kernels/{self.file} no longer defines {name}. Update the tables in tests/kernels/thresholds."
+        )
         READ.add((self.file, name))
         formula = re.sub(r"(?:cpu::)?(k[A-Z]\w*)", lambda match: str(self._visible(match[1])), definition[1])
         formula = formula.replace("sizeof(T)", str(self.element_bytes)).replace("/", "//")
