@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.runtime.gpu import driver
+from ort_ops.runtime import cuda_driver as driver
 
 MODELS = ("encoder", "gpt2", "resnet18", "mlp")
 Figures = dict[str, dict[str, Any]]  # by contender

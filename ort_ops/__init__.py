@@ -8,7 +8,7 @@ from ort_ops.api import add_head, fuse, grad, lower, training_model
 from ort_ops.builder import Builder
 from ort_ops.data.data_file import DataFile
 from ort_ops.errors import Error
-from ort_ops.ir.table import rule
+from ort_ops.ir import rule
 from ort_ops.passes.model.lora import LoRA
 from ort_ops.ragged.offsets import offsets
 from ort_ops.ragged.tensor import Ragged

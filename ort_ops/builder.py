@@ -8,9 +8,7 @@ import numpy as np
 import onnx_ir
 
 from ort_ops.errors import ModelError
-from ort_ops.ir import control
-from ort_ops.ir.graph import Graph
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Graph, Node, Value, control
 from ort_ops.onnx_io import export, files
 from ort_ops.ragged import names, row_wise
 from ort_ops.ragged.tensor import RaggedValue, level_count, plain, with_levels
@@ -62,7 +60,10 @@ class Builder(Graph):
             for taken in parts.keys() & tensors.keys():
                 raise ModelError(f"The output name {taken!r} is taken by a ragged output's offsets. Choose another.")
             tensors |= parts
-        return files.deliver(export.to_model(self, tensors), path)
+        return files.deliver(self.export(tensors), path)
+
+    def export(self, outputs: Mapping[str, Value]) -> onnx_ir.Model:
+        return export.to_model(self, outputs)
 
     def _traced(self, tracer: control.Tracer) -> control.Tracer:
         return lambda *arguments: [plain(result) for result in tracer(*arguments)]

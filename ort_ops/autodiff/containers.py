@@ -7,8 +7,7 @@ then add, and pass through control flow, like any tensor. That of an optional is
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ort_ops.ir import idioms
-from ort_ops.ir.value import Value
+from ort_ops.ir import Value, idioms
 
 
 def is_sequence(value: Value) -> bool:

@@ -6,10 +6,8 @@ from typing import Any
 
 from ort_ops.autodiff import function_bodies
 from ort_ops.errors import Error, GradientError
-from ort_ops.ir import dims, dtypes, handled, idioms
-from ort_ops.ir.operator import INTERNAL_DOMAIN
+from ort_ops.ir import INTERNAL_DOMAIN, Node, Value, dims, dtypes, handled, idioms
 from ort_ops.ir.table import EXPANSIONS, OPERATORS, RULES, Gradients, Kind, Rule
-from ort_ops.ir.value import Node, Value
 
 # Their integer outputs stand for real numbers, so stopping there would lose gradient without a word.
 _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear"}

@@ -6,9 +6,8 @@ import onnx
 import onnx_ir
 
 from ort_ops.errors import GradientError
-from ort_ops.ir import schemas, type_protos
+from ort_ops.ir import Node, Value, schemas, type_protos
 from ort_ops.ir.table import Expansion
-from ort_ops.ir.value import Node, Value
 from ort_ops.onnx_io.importer import Importer
 
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from ort_ops.autodiff.containers import flatten, is_sequence, unit_gradient, zero_gradient
 from ort_ops.autodiff.engine import backward
 from ort_ops.errors import ModelError
-from ort_ops.ir import dtypes, idioms
-from ort_ops.ir.value import Value
+from ort_ops.ir import Value, dtypes, idioms
 
 
 def check_differentiable(value: Value) -> None:

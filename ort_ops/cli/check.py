@@ -9,9 +9,7 @@ from ort_ops.autodiff.engine import Blocked
 from ort_ops.cli import numeric, shared
 from ort_ops.data.ports import cannot_feed
 from ort_ops.errors import GradientError, ModelError, some
-from ort_ops.ir import dims, dtypes
-from ort_ops.ir.operator import INTERNAL_DOMAIN
-from ort_ops.ir.value import Value, all_nodes, live_nodes
+from ort_ops.ir import INTERNAL_DOMAIN, Value, all_nodes, dims, dtypes, live_nodes
 from ort_ops.passes import globs
 from ort_ops.passes.model.weights import Initializer
 from ort_ops.passes.recognise import recognise

@@ -11,8 +11,7 @@ from ort_ops import limits
 from ort_ops.data import labels, ragged_batches
 from ort_ops.data.ports import Port, ports_of
 from ort_ops.errors import InputError, nearest
-from ort_ops.ir import dims
-from ort_ops.ir.value import Value
+from ort_ops.ir import Value, dims
 from ort_ops.ragged import arrow, names
 from ort_ops.target import Target
 

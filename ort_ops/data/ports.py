@@ -7,8 +7,7 @@ import numpy as np
 import onnx_ir
 
 from ort_ops.errors import ModelError
-from ort_ops.ir import dims
-from ort_ops.ir.value import Value
+from ort_ops.ir import Value, dims
 from ort_ops.ragged import names
 from ort_ops.target import Target
 

@@ -188,7 +188,7 @@ class Graph:
                     with g.scope() as inner:
                         add(body.nodes)
                     bodies[name] = Body(copied(body.inputs), inner, copied(body.outputs))
-                inputs, outputs, aliased = map(copied, (node.inputs, node.outputs, node.aliased))
+                inputs, outputs, aliased = copied(node.inputs), copied(node.outputs), copied(node.aliased)
                 g.append(replace(node, builder=g, inputs=inputs, outputs=outputs, bodies=bodies, aliased=aliased))
 
         add(self.nodes)

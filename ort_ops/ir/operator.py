@@ -3,19 +3,20 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 
 from ort_ops.errors import InputError, nearest
 from ort_ops.ir import dims, dtypes
 from ort_ops.ir.dims import Shape
-from ort_ops.ir.table import Autocast
+from ort_ops.ir.table import Autocast, register
 from ort_ops.ir.value import Node, Value
 
 DOMAIN = "ai.ort_ops"
 INTERNAL_DOMAIN = "ai.ort_ops.internal"
 DOMAINS = (DOMAIN, INTERNAL_DOMAIN)
+_P = ParamSpec("_P")
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,12 @@ class Operator:
     outputs: tuple[Port, ...]
     # Raises InputError for shapes or attributes that are wrong. Takes values or arrays.
     check: Callable[..., object]
-    # The shape of each output, from values.
-    shapes: Callable[..., Sequence[Shape | None]]
     # Each output, from float64 and int64 arrays.
     reference: Callable[..., Sequence[np.ndarray]]
     # Each output, from values, in standard operators. It may be of a wider float type.
     decompose: Callable[..., Sequence[Value]]
+    # The shape of each output, from values.
+    shapes: Callable[..., Sequence[Shape | None]] = lambda first, *others, **attributes: [first.shape]
     attributes: Mapping[str, Any] = field(default_factory=dict)  # with their defaults
     value_checks: Callable[..., Sequence[ValueCheck]] = lambda *inputs, **attributes: ()
     autocast: Autocast = "never"  # concerns the ports of type T
@@ -142,6 +143,13 @@ class Operator:
                 raise InputError(
                     f"{port.name} has type {dtypes.show(value.dtype)}, but needs {', or '.join(names)}. Cast it."
                 )
+
+
+def _registering(kind: Callable[_P, Operator]) -> Callable[_P, Operator]:
+    return lambda *fields, **named: register(kind(*fields, **named))
+
+
+define = _registering(Operator)
 
 
 @contextmanager

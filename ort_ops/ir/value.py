@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,15 @@ if TYPE_CHECKING:
 
 END = np.iinfo(np.int64).max  # a Slice bound past the end of any axis
 Axes = int | Sequence[int] | None
+_ARITHMETIC = "Add", "Sub", "Mul", "Div", "MatMul"
+
+
+def _binary(op_type: str) -> Callable[[Value, Any], Value]:
+    return lambda self, other: self.builder.op(op_type, self, other)
+
+
+def _reflected(op_type: str) -> Callable[[Value, Any], Value]:
+    return lambda self, other: self.builder.op(op_type, other, self)
 
 
 class Value:
@@ -60,35 +69,10 @@ class Value:
     def __iter__(self) -> Any:
         raise InputError("A graph value cannot be iterated. Index it, or use builder.node('Split', ...).")
 
-    def __add__(self, other: Any) -> Value:
-        return self.builder.op("Add", self, other)
-
-    def __radd__(self, other: Any) -> Value:
-        return self.builder.op("Add", other, self)
-
-    def __sub__(self, other: Any) -> Value:
-        return self.builder.op("Sub", self, other)
-
-    def __rsub__(self, other: Any) -> Value:
-        return self.builder.op("Sub", other, self)
-
-    def __mul__(self, other: Any) -> Value:
-        return self.builder.op("Mul", self, other)
-
-    def __rmul__(self, other: Any) -> Value:
-        return self.builder.op("Mul", other, self)
-
-    def __truediv__(self, other: Any) -> Value:
-        return self.builder.op("Div", self, other)
-
-    def __rtruediv__(self, other: Any) -> Value:
-        return self.builder.op("Div", other, self)
-
-    def __matmul__(self, other: Any) -> Value:
-        return self.builder.op("MatMul", self, other)
-
-    def __rmatmul__(self, other: Any) -> Value:
-        return self.builder.op("MatMul", other, self)
+    __add__, __sub__, __mul__, __truediv__, __matmul__ = map(_binary, _ARITHMETIC)
+    __radd__, __rsub__, __rmul__, __rtruediv__, __rmatmul__ = map(_reflected, _ARITHMETIC)
+    __lt__, __le__, __gt__, __ge__ = map(_binary, ("Less", "LessOrEqual", "Greater", "GreaterOrEqual"))
+    __and__, __or__, equal = map(_binary, ("And", "Or", "Equal"))
 
     def __pow__(self, other: Any) -> Value:
         return self.builder.op("Pow", self, self.builder.operand(other, like=self))
@@ -101,24 +85,6 @@ class Value:
 
     def __abs__(self) -> Value:
         return self.builder.op("Abs", self)
-
-    def __lt__(self, other: Any) -> Value:
-        return self.builder.op("Less", self, other)
-
-    def __le__(self, other: Any) -> Value:
-        return self.builder.op("LessOrEqual", self, other)
-
-    def __gt__(self, other: Any) -> Value:
-        return self.builder.op("Greater", self, other)
-
-    def __ge__(self, other: Any) -> Value:
-        return self.builder.op("GreaterOrEqual", self, other)
-
-    def __and__(self, other: Any) -> Value:
-        return self.builder.op("And", self, other)
-
-    def __or__(self, other: Any) -> Value:
-        return self.builder.op("Or", self, other)
 
     def __invert__(self) -> Value:
         return self.builder.op("Not", self)
@@ -147,9 +113,6 @@ class Value:
                     stop = g.vector(last if entry.stop is None else entry.stop)
                     result = g.op("Slice", result, start, stop, [axis], [step])
         return result
-
-    def equal(self, other: Any) -> Value:
-        return self.builder.op("Equal", self, other)
 
     def astype(self, dtype: Any) -> Value:
         """Cast to a type, or to the type of another value."""

@@ -10,11 +10,7 @@ import onnx_ir
 import onnxruntime as ort
 
 from ort_ops.errors import ModelError
-from ort_ops.ir import schemas, type_protos
-from ort_ops.ir.dims import Symbol
-from ort_ops.ir.graph import Graph
-from ort_ops.ir.operator import Operator
-from ort_ops.ir.value import Body, Node, Value, live_nodes
+from ort_ops.ir import Body, Graph, Node, Operator, Symbol, Value, live_nodes, schemas, type_protos
 from ort_ops.onnx_io import overloads
 
 OLDEST_IR_VERSION = 10  # the first with function overloads

@@ -12,11 +12,9 @@ import onnx_ir
 
 from ort_ops import limits
 from ort_ops.errors import ModelError
-from ort_ops.ir import contents, control, dims, type_protos, window_sizes
-from ort_ops.ir.graph import Graph
+from ort_ops.ir import Graph, Node, Value, contents, control, dims, type_protos, window_sizes
 from ort_ops.ir.operator import DOMAINS
 from ort_ops.ir.table import RULES
-from ort_ops.ir.value import Node, Value
 from ort_ops.onnx_io.upgrade import Call, upgrade
 
 

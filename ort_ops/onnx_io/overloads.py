@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir
 
-from ort_ops.ir.operator import INTERNAL_DOMAIN
+from ort_ops.ir import INTERNAL_DOMAIN
 from ort_ops.ir.table import OPERATORS
 
 FIRST_RUNTIME_WITH_OVERLOADS = (1, 27)

@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import ModelError
-from ort_ops.ir import dtypes, idioms
-from ort_ops.ir.graph import Graph
-from ort_ops.ir.value import Value
+from ort_ops.ir import Graph, Value, dtypes, idioms
 
 OLDEST_READABLE = 7  # also the oldest that ONNX Runtime runs
 

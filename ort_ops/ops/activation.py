@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dtypes, idioms
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_same_shape
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Gradients, Node, Value, define, dtypes, idioms, rule
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_same_shape
 
 GELU_LINEAR, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 # These are x * sigmoid(a x + b x^3), as 1 + tanh(u) is 2 sigmoid(2 u).
@@ -85,33 +83,28 @@ def _decompose_grad(d_y: Value, x: Value, function: str) -> list[Value]:
     return [d_y * gate * ((1 - gate) * x * (x * x * (3 * b) + a if b else a) + 1)]
 
 
-ACTIVATION = register(
-    Operator(
-        "Activation",
-        INTERNAL_DOMAIN,
-        inputs=(Port("X"),),
-        outputs=(Port("Y"),),
-        attributes={"function": "relu"},
-        check=_check,
-        shapes=lambda x, function: [x.shape],
-        reference=_reference,
-        decompose=_decompose,
-        autocast="follows",
-    )
+ACTIVATION = define(
+    "Activation",
+    INTERNAL_DOMAIN,
+    inputs=(Port("X"),),
+    outputs=(Port("Y"),),
+    attributes={"function": "relu"},
+    check=_check,
+    reference=_reference,
+    decompose=_decompose,
+    autocast="follows",
 )
 
-ACTIVATION_GRAD = register(
-    Operator(
-        "ActivationGrad",
-        INTERNAL_DOMAIN,
-        inputs=(Port("dY"), Port("X")),
-        outputs=(Port("dX"),),
-        attributes={"function": "relu"},
-        check=_check_grad,
-        shapes=lambda d_y, x, function: [x.shape],
-        reference=_reference_grad,
-        decompose=_decompose_grad,
-    )
+ACTIVATION_GRAD = define(
+    "ActivationGrad",
+    INTERNAL_DOMAIN,
+    inputs=(Port("dY"), Port("X")),
+    outputs=(Port("dX"),),
+    attributes={"function": "relu"},
+    check=_check_grad,
+    shapes=lambda d_y, x, function: [x.shape],
+    reference=_reference_grad,
+    decompose=_decompose_grad,
 )
 
 

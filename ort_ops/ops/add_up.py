@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from ort_ops.ir import idioms
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_same_shape
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Gradients, Node, Value, define, idioms, rule
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_same_shape
 
 
 def _check(a: Any, b: Any, c: Any) -> None:
@@ -17,17 +15,14 @@ def _formula(a: Any, b: Any, c: Any) -> list[Any]:
     return [a + b if c is None else a + b + c]
 
 
-ADD_UP = register(
-    Operator(
-        "AddUp",
-        INTERNAL_DOMAIN,
-        inputs=(Port("A"), Port("B"), Port("C", True)),
-        outputs=(Port("Out"),),
-        check=_check,
-        shapes=lambda a, b, c: [a.shape],
-        reference=_formula,
-        decompose=lambda *terms: _formula(*map(idioms.widen, terms)),
-    )
+ADD_UP = define(
+    "AddUp",
+    INTERNAL_DOMAIN,
+    inputs=(Port("A"), Port("B"), Port("C", True)),
+    outputs=(Port("Out"),),
+    check=_check,
+    reference=_formula,
+    decompose=lambda *terms: _formula(*map(idioms.widen, terms)),
 )
 
 

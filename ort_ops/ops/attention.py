@@ -3,11 +3,9 @@
 from typing import Any
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dims, idioms
+from ort_ops.ir import Gradients, Node, Value, define, dims, idioms, rule
 from ort_ops.ir.dims import Dim, Shape
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank, check_same_shape
 from ort_ops.ops.attention_formulas import Formulas
 from ort_ops.ops.attention_spans import check_mask, spans_shape
 from ort_ops.ops.seeded_dropout import SEEDED_DROPOUT
@@ -112,36 +110,32 @@ def _backward(d_out: Any, out: Any, stats: Any, *inputs: Any, **attributes: Any)
 
 # Stats holds each row's largest score and its sum of exp(score - largest). One log-sum-exp would not do:
 # in a row that is all the lowest float, the logarithm rounds away.
-FUSED_ATTENTION = register(
-    Operator(
-        "FusedAttention",
-        INTERNAL_DOMAIN,
-        inputs=_INPUTS,
-        outputs=(Port("Out"), Port("Stats", optional=True, types=("wide",))),
-        attributes=_ATTRIBUTES,
-        check=_check,
-        shapes=_shapes,
-        reference=_forward,
-        decompose=_forward,
-        sized_by=(),
-        autocast="always",
-    )
+FUSED_ATTENTION = define(
+    "FusedAttention",
+    INTERNAL_DOMAIN,
+    inputs=_INPUTS,
+    outputs=(Port("Out"), Port("Stats", optional=True, types=("wide",))),
+    attributes=_ATTRIBUTES,
+    check=_check,
+    shapes=_shapes,
+    reference=_forward,
+    decompose=_forward,
+    sized_by=(),
+    autocast="always",
 )
 
 # If K and V are packed into Q, then so are their gradients into dQ, and dK and dV are empty.
-FUSED_ATTENTION_GRAD = register(
-    Operator(
-        "FusedAttentionGrad",
-        INTERNAL_DOMAIN,
-        inputs=(Port("dOut"), Port("Out"), Port("Stats", types=("wide",)), *_INPUTS),
-        outputs=tuple(Port(name, optional=True) for name in ("dQ", "dK", "dV")),
-        attributes=_ATTRIBUTES,
-        check=_check_grad,
-        shapes=_shapes_grad,
-        reference=_backward,
-        decompose=_backward,
-        sized_by=(),
-    )
+FUSED_ATTENTION_GRAD = define(
+    "FusedAttentionGrad",
+    INTERNAL_DOMAIN,
+    inputs=(Port("dOut"), Port("Out"), Port("Stats", types=("wide",)), *_INPUTS),
+    outputs=tuple(Port(name, optional=True) for name in ("dQ", "dK", "dV")),
+    attributes=_ATTRIBUTES,
+    check=_check_grad,
+    shapes=_shapes_grad,
+    reference=_backward,
+    decompose=_backward,
+    sized_by=(),
 )
 
 

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.ir import dtypes, idioms
+from ort_ops.ir import Value, dtypes, idioms
 from ort_ops.ir.idioms import size_of
-from ort_ops.ir.value import Value
 from ort_ops.ops.seeded_dropout import SEEDED_DROPOUT
 
 

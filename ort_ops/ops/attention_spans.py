@@ -5,11 +5,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dtypes, idioms
-from ort_ops.ir.dims import Shape
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.ir.table import register
-from ort_ops.ir.value import Value
+from ort_ops.ir import Shape, Value, define, dtypes, idioms
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank, check_same_shape
 
 # A key whose bias is at most HIDDEN gets a weight of exactly 0, if another of its row is above SEEN.
 HIDDEN, SEEN = -(2.0**100), -(2.0**99)
@@ -50,16 +47,14 @@ def _decompose(bias: Value, blanks: Value | None) -> list[Value]:
 
 
 # For each row of Bias: its first key that counts, the one after its last, and whether Bias has to be read between them.
-ATTENTION_SPANS = register(
-    Operator(
-        "AttentionSpans",
-        INTERNAL_DOMAIN,
-        inputs=(Port("Bias"), Port("Blanks", optional=True, types=("uint8",))),
-        outputs=(Port("Spans", types=("int64",)),),
-        check=check_mask,
-        shapes=lambda bias, blanks: [spans_shape(bias)],
-        reference=_reference,
-        decompose=_decompose,
-        sized_by=(),
-    )
+ATTENTION_SPANS = define(
+    "AttentionSpans",
+    INTERNAL_DOMAIN,
+    inputs=(Port("Bias"), Port("Blanks", optional=True, types=("uint8",))),
+    outputs=(Port("Spans", types=("int64",)),),
+    check=check_mask,
+    shapes=lambda bias, blanks: [spans_shape(bias)],
+    reference=_reference,
+    decompose=_decompose,
+    sized_by=(),
 )

@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dtypes, idioms
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value, origin
+from ort_ops.ir import Gradients, Node, Value, define, dtypes, idioms, origin, rule
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank, check_same_shape
 
 EPSILON = float(np.float32(1e-5))
 VECTORS = ("Scale", "Bias", "Mean", "Variance")
@@ -74,19 +72,17 @@ def _decompose_statistics(x: Value, old_mean: Value, old_variance: Value, moment
     return [*used, moved(old_mean, mean), moved(old_variance, squares / g.Max(count - 1, 1))]
 
 
-BATCH_STATISTICS = register(
-    Operator(
-        "BatchStatistics",
-        INTERNAL_DOMAIN,
-        inputs=(Port("X"), *vector_ports("RunningMean", "RunningVariance", optional=False)),
-        outputs=(*vector_ports("Mean", "Variance", optional=False), *vector_ports("NextMean", "NextVariance")),
-        attributes={"momentum": 0.9},
-        check=lambda x, mean, variance, momentum: check_vectors("X", x, RunningMean=mean, RunningVariance=variance),
-        shapes=lambda x, mean, variance, momentum: [mean.shape] * 4,
-        reference=_reference_statistics,
-        decompose=_decompose_statistics,
-        autocast="follows",
-    )
+BATCH_STATISTICS = define(
+    "BatchStatistics",
+    INTERNAL_DOMAIN,
+    inputs=(Port("X"), *vector_ports("RunningMean", "RunningVariance", optional=False)),
+    outputs=(*vector_ports("Mean", "Variance", optional=False), *vector_ports("NextMean", "NextVariance")),
+    attributes={"momentum": 0.9},
+    check=lambda x, mean, variance, momentum: check_vectors("X", x, RunningMean=mean, RunningVariance=variance),
+    shapes=lambda x, mean, variance, momentum: [mean.shape] * 4,
+    reference=_reference_statistics,
+    decompose=_decompose_statistics,
+    autocast="follows",
 )
 
 # The formulas below take arrays or values. None stands for a step that is left out.
@@ -159,34 +155,29 @@ def _check_grad(dy: Any, more: Any, x: Any, y: Any, *vectors: Any, epsilon: floa
         raise InputError("X is required, but missing.")
 
 
-BATCH_NORM = register(
-    Operator(
-        "BatchNorm",
-        INTERNAL_DOMAIN,
-        inputs=(Port("X"), *vector_ports(*VECTORS), Port("Residual", optional=True)),
-        outputs=(Port("Y"),),
-        attributes={"epsilon": EPSILON, "relu": 0},
-        check=_check,
-        shapes=lambda x, *others, **attributes: [x.shape],
-        reference=_forward,
-        decompose=_forward,
-        autocast="follows",
-    )
+BATCH_NORM = define(
+    "BatchNorm",
+    INTERNAL_DOMAIN,
+    inputs=(Port("X"), *vector_ports(*VECTORS), Port("Residual", optional=True)),
+    outputs=(Port("Y"),),
+    attributes={"epsilon": EPSILON, "relu": 0},
+    check=_check,
+    reference=_forward,
+    decompose=_forward,
+    autocast="follows",
 )
 
-BATCH_NORM_GRAD = register(
-    Operator(
-        "BatchNormGrad",
-        INTERNAL_DOMAIN,
-        inputs=(Port("dY"), *(Port(name, optional=True) for name in ("dYMore", "X", "Y")), *vector_ports(*VECTORS)),
-        outputs=(Port("dX", optional=True), *vector_ports("dScale", "dBias"), Port("dResidual", optional=True)),
-        attributes={"epsilon": EPSILON, "relu": 0, "training": 0},
-        check=_check_grad,
-        shapes=lambda dy, *others, **attributes: [dy.shape, _channels(dy), _channels(dy), dy.shape],
-        reference=_backward,
-        decompose=_backward,
-        autocast="follows",
-    )
+BATCH_NORM_GRAD = define(
+    "BatchNormGrad",
+    INTERNAL_DOMAIN,
+    inputs=(Port("dY"), *(Port(name, optional=True) for name in ("dYMore", "X", "Y")), *vector_ports(*VECTORS)),
+    outputs=(Port("dX", optional=True), *vector_ports("dScale", "dBias"), Port("dResidual", optional=True)),
+    attributes={"epsilon": EPSILON, "relu": 0, "training": 0},
+    check=_check_grad,
+    shapes=lambda dy, *others, **attributes: [dy.shape, _channels(dy), _channels(dy), dy.shape],
+    reference=_backward,
+    decompose=_backward,
+    autocast="follows",
 )
 
 

@@ -6,12 +6,9 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dims, dtypes, idioms
-from ort_ops.ir.dims import Shape
+from ort_ops.ir import Gradients, Node, Shape, Value, define, dims, dtypes, idioms, rule
 from ort_ops.ir.idioms import shape_of, size_of
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank, check_same_shape
 from ort_ops.ir.windows import Windows
 from ort_ops.ops.image_windows import SPACING, TO_FIRST, TO_LAST, Spacing, as_planes
 from ort_ops.ops.index_add import INDEX_ADD
@@ -110,34 +107,30 @@ def _decompose_grad(
     return [d_x if channels_first else d_x.transpose(*TO_LAST), geometry.kernel_gradient(planes, dy, w, group)]
 
 
-CONV_2D = register(
-    Operator(
-        "Conv2d",
-        INTERNAL_DOMAIN,
-        inputs=(Port("X"), Port("W", types=("wide",))),
-        outputs=(Port("Y"),),
-        attributes=_ATTRIBUTES,
-        check=_output_shape,
-        shapes=lambda x, w, **attributes: [_output_shape(x, w, **attributes)],
-        reference=_reference,
-        decompose=_decompose,
-        autocast="always",
-    )
+CONV_2D = define(
+    "Conv2d",
+    INTERNAL_DOMAIN,
+    inputs=(Port("X"), Port("W", types=("wide",))),
+    outputs=(Port("Y"),),
+    attributes=_ATTRIBUTES,
+    check=_output_shape,
+    shapes=lambda x, w, **attributes: [_output_shape(x, w, **attributes)],
+    reference=_reference,
+    decompose=_decompose,
+    autocast="always",
 )
 
-CONV_2D_GRAD = register(
-    Operator(
-        "Conv2dGrad",
-        INTERNAL_DOMAIN,
-        inputs=(Port("dY"), *CONV_2D.inputs),
-        outputs=(Port("dX", optional=True), Port("dW", optional=True, types=("wide",))),
-        attributes=_ATTRIBUTES,
-        check=_check_grad,
-        shapes=lambda dy, x, w, **attributes: [x.shape, w.shape],
-        reference=_reference_grad,
-        decompose=_decompose_grad,
-        autocast="always",
-    )
+CONV_2D_GRAD = define(
+    "Conv2dGrad",
+    INTERNAL_DOMAIN,
+    inputs=(Port("dY"), *CONV_2D.inputs),
+    outputs=(Port("dX", optional=True), Port("dW", optional=True, types=("wide",))),
+    attributes=_ATTRIBUTES,
+    check=_check_grad,
+    shapes=lambda dy, x, w, **attributes: [x.shape, w.shape],
+    reference=_reference_grad,
+    decompose=_decompose_grad,
+    autocast="always",
 )
 
 

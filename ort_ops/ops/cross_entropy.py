@@ -5,11 +5,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dtypes, idioms
-from ort_ops.ir.dims import Shape
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.ir.table import register
-from ort_ops.ir.value import Value
+from ort_ops.ir import Shape, Value, define, dtypes, idioms
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank, check_same_shape
 from ort_ops.ops.row_softmax import as_matrix
 
 NO_LABEL = int(np.iinfo(np.int64).min)  # the `ignore_index` that ignores nothing
@@ -132,39 +129,34 @@ def _decompose_grad(
     return [idioms.reshape_like(d_x, x)]
 
 
-CROSS_ENTROPY = register(
-    Operator(
-        "CrossEntropy",
-        INTERNAL_DOMAIN,
-        inputs=(*_SCORED, *_OPTIONS),
-        outputs=(Port("Mean", types=_DOUBLE), Port("Count", types=_DOUBLE), Port("LogSumExp", True, _WIDE)),
-        attributes=_ATTRIBUTES,
-        check=_check,
-        shapes=lambda x, *_, **__: [(), (), _log_sum_shape(x)],
-        reference=_reference,
-        decompose=_decompose,
-        sized_by=(),
-        autocast="follows",
-    )
+CROSS_ENTROPY = define(
+    "CrossEntropy",
+    INTERNAL_DOMAIN,
+    inputs=(*_SCORED, *_OPTIONS),
+    outputs=(Port("Mean", types=_DOUBLE), Port("Count", types=_DOUBLE), Port("LogSumExp", True, _WIDE)),
+    attributes=_ATTRIBUTES,
+    check=_check,
+    shapes=lambda x, *_, **__: [(), (), _log_sum_shape(x)],
+    reference=_reference,
+    decompose=_decompose,
+    sized_by=(),
+    autocast="follows",
 )
 
-CROSS_ENTROPY_GRAD = register(
-    Operator(
-        "CrossEntropyGrad",
-        INTERNAL_DOMAIN,
-        inputs=(
-            *_SCORED,
-            Port("dMean", types=_DOUBLE),
-            Port("Count", types=_DOUBLE),
-            Port("LogSumExp", types=_WIDE),
-            *_OPTIONS,
-        ),
-        outputs=(Port("dX"),),
-        attributes=_ATTRIBUTES,
-        check=_check_grad,
-        shapes=lambda x, *_, **__: [x.shape],
-        reference=_reference_grad,
-        decompose=_decompose_grad,
-        sized_by=(),
-    )
+CROSS_ENTROPY_GRAD = define(
+    "CrossEntropyGrad",
+    INTERNAL_DOMAIN,
+    inputs=(
+        *_SCORED,
+        Port("dMean", types=_DOUBLE),
+        Port("Count", types=_DOUBLE),
+        Port("LogSumExp", types=_WIDE),
+        *_OPTIONS,
+    ),
+    outputs=(Port("dX"),),
+    attributes=_ATTRIBUTES,
+    check=_check_grad,
+    reference=_reference_grad,
+    decompose=_decompose_grad,
+    sized_by=(),
 )

@@ -5,11 +5,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dims, idioms
-from ort_ops.ir.dims import Shape
-from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, check_same_shape
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Gradients, Node, Shape, Value, define, dims, idioms, rule
+from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Port, check_same_shape
 from ort_ops.ops.sum_to_shape import SUM_TO_SHAPE
 
 __all__ = ["elementwise_mul"]
@@ -74,32 +71,28 @@ def _decompose_grad(d_out: Value, x: Value, y: Value, axis: int) -> list[Value]:
     ]
 
 
-ELEMENTWISE_MUL = register(
-    Operator(
-        "ElementwiseMul",
-        DOMAIN,
-        inputs=(Port("X"), Port("Y")),
-        outputs=(Port("Out"),),
-        attributes={"axis": -1},
-        check=_result_shape,
-        shapes=lambda x, y, axis: [_result_shape(x, y, axis)],
-        reference=lambda x, y, axis: [np.multiply(*_reference_operands(x, y, axis))],
-        decompose=lambda x, y, axis: [x.builder.Mul(*_operands(x, y, axis))],
-    )
+ELEMENTWISE_MUL = define(
+    "ElementwiseMul",
+    DOMAIN,
+    inputs=(Port("X"), Port("Y")),
+    outputs=(Port("Out"),),
+    attributes={"axis": -1},
+    check=_result_shape,
+    shapes=lambda x, y, axis: [_result_shape(x, y, axis)],
+    reference=lambda x, y, axis: [np.multiply(*_reference_operands(x, y, axis))],
+    decompose=lambda x, y, axis: [x.builder.Mul(*_operands(x, y, axis))],
 )
 
-ELEMENTWISE_MUL_GRAD = register(
-    Operator(
-        "ElementwiseMulGrad",
-        INTERNAL_DOMAIN,
-        inputs=(Port("dOut"), Port("X"), Port("Y")),
-        outputs=(Port("dX", optional=True), Port("dY", optional=True)),
-        attributes={"axis": -1},
-        check=lambda d_out, x, y, axis: check_same_shape("dOut", d_out, "Out", _result_shape(x, y, axis)),
-        shapes=lambda d_out, x, y, axis: [x.shape, y.shape],
-        reference=_reference_grad,
-        decompose=_decompose_grad,
-    )
+ELEMENTWISE_MUL_GRAD = define(
+    "ElementwiseMulGrad",
+    INTERNAL_DOMAIN,
+    inputs=(Port("dOut"), Port("X"), Port("Y")),
+    outputs=(Port("dX", optional=True), Port("dY", optional=True)),
+    attributes={"axis": -1},
+    check=lambda d_out, x, y, axis: check_same_shape("dOut", d_out, "Out", _result_shape(x, y, axis)),
+    shapes=lambda d_out, x, y, axis: [x.shape, y.shape],
+    reference=_reference_grad,
+    decompose=_decompose_grad,
 )
 
 

@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.ir import dtypes, idioms
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.ir.table import register
-from ort_ops.ir.value import Value
+from ort_ops.ir import Value, define, dtypes, idioms
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank, check_same_shape
 
 
 def _check(otherwise: Any, bad: Any, found: Any, other: Any, code: int) -> None:
@@ -44,21 +42,19 @@ def _decompose(otherwise: Value, bad: Value, found: Value, other: Value | None, 
     return [g.Where(first < end, fault, otherwise.astype(dtypes.DOUBLE))]
 
 
-FIRST_FAULT = register(
-    Operator(
-        "FirstFault",
-        INTERNAL_DOMAIN,
-        inputs=(
-            Port("Otherwise"),
-            Port("Bad", types=("bool",)),
-            Port("Found", types=("T", "int64")),
-            Port("Other", optional=True, types=("T", "int64")),
-        ),
-        outputs=(Port("Status"),),
-        attributes={"code": 1},
-        check=_check,
-        shapes=lambda *inputs, code: [(4,)],
-        reference=_reference,
-        decompose=_decompose,
-    )
+FIRST_FAULT = define(
+    "FirstFault",
+    INTERNAL_DOMAIN,
+    inputs=(
+        Port("Otherwise"),
+        Port("Bad", types=("bool",)),
+        Port("Found", types=("T", "int64")),
+        Port("Other", optional=True, types=("T", "int64")),
+    ),
+    outputs=(Port("Status"),),
+    attributes={"code": 1},
+    check=_check,
+    shapes=lambda *inputs, code: [(4,)],
+    reference=_reference,
+    decompose=_decompose,
 )

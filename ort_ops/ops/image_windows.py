@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dims, idioms
+from ort_ops.ir import Value, dims, idioms
 from ort_ops.ir.dims import Dim, Shape, Symbol
-from ort_ops.ir.value import Value
 from ort_ops.ir.windows import Windows
 
 SPACING = {"strides": [1, 1], "dilations": [1, 1], "pads": [0, 0, 0, 0]}

@@ -5,11 +5,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dims, dtypes, idioms
-from ort_ops.ir.dims import Shape
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Gradients, Node, Shape, Value, define, dims, dtypes, idioms, rule
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank
 
 
 def index_add(updates: Value, indices: Value, rows: Value) -> Value:
@@ -48,18 +45,16 @@ def _decompose(updates: Value, indices: Value, rows: Value) -> list[Value]:
     return [total.reshape(rows, idioms.shape_of(updates, 1))]
 
 
-INDEX_ADD = register(
-    Operator(
-        "IndexAdd",
-        INTERNAL_DOMAIN,
-        inputs=(Port("Updates"), Port("Indices", types=("int64",)), Port("Rows", types=("int64",))),
-        outputs=(Port("Out"),),
-        check=_check,
-        shapes=_shapes,
-        reference=_reference,
-        decompose=_decompose,
-        sized_by=("Rows",),
-    )
+INDEX_ADD = define(
+    "IndexAdd",
+    INTERNAL_DOMAIN,
+    inputs=(Port("Updates"), Port("Indices", types=("int64",)), Port("Rows", types=("int64",))),
+    outputs=(Port("Out"),),
+    check=_check,
+    shapes=_shapes,
+    reference=_reference,
+    decompose=_decompose,
+    sized_by=("Rows",),
 )
 
 

@@ -5,11 +5,9 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dims, idioms
+from ort_ops.ir import Gradients, Node, Value, define, dims, idioms, made_by, rule
 from ort_ops.ir.dims import Dim, Shape
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank, check_same_shape
 from ort_ops.ops.index_add import INDEX_ADD
 
 # X ends in `skipped` columns that are not read, and Y in `padding` columns of zeros. They let rows be aligned.
@@ -74,19 +72,17 @@ def _decompose(
     return [y if addend is None else y + idioms.widen(addend)]
 
 
-LINEAR = register(
-    Operator(
-        "Linear",
-        INTERNAL_DOMAIN,
-        inputs=(Port("X"), Port("Weight"), Port("Bias", True), Port("Addend", True)),
-        outputs=(Port("Y"),),
-        attributes=_ATTRIBUTES,
-        check=_check,
-        shapes=_shapes,
-        reference=_reference,
-        decompose=_decompose,
-        autocast="always",
-    )
+LINEAR = define(
+    "Linear",
+    INTERNAL_DOMAIN,
+    inputs=(Port("X"), Port("Weight"), Port("Bias", True), Port("Addend", True)),
+    outputs=(Port("Y"),),
+    attributes=_ATTRIBUTES,
+    check=_check,
+    shapes=_shapes,
+    reference=_reference,
+    decompose=_decompose,
+    autocast="always",
 )
 
 
@@ -138,19 +134,17 @@ def _decompose_gradient(
     return [d_weight if addend is None else d_weight + addend, d_bias]
 
 
-LINEAR_GRAD = register(
-    Operator(
-        "LinearGrad",
-        INTERNAL_DOMAIN,
-        inputs=(Port("dY"), Port("X"), Port("Addend", True, ("wide",)), Port("Indices", True, ("int64",))),
-        outputs=(Port("dWeight", True, ("wide",)), Port("dBias", True, ("wide",))),
-        attributes=_ATTRIBUTES,
-        check=_check_gradient,
-        shapes=_gradient_shapes,
-        reference=_gradient_reference,
-        decompose=_decompose_gradient,
-        sized_by=(),
-    )
+LINEAR_GRAD = define(
+    "LinearGrad",
+    INTERNAL_DOMAIN,
+    inputs=(Port("dY"), Port("X"), Port("Addend", True, ("wide",)), Port("Indices", True, ("int64",))),
+    outputs=(Port("dWeight", True, ("wide",)), Port("dBias", True, ("wide",))),
+    attributes=_ATTRIBUTES,
+    check=_check_gradient,
+    shapes=_gradient_shapes,
+    reference=_gradient_reference,
+    decompose=_decompose_gradient,
+    sized_by=(),
 )
 
 
@@ -161,3 +155,14 @@ def _gradient(node: Node, dy: Value) -> Gradients:
     flipped = {"transposed": int(not same["transposed"]), "skipped": same["padding"], "padding": same["skipped"]}
     # The pass `canonicalise` drops the casts where the parameters have float32 masters.
     return [lambda: LINEAR(dy, weight, **same | flipped)[0], lambda: d_weight.astype(dy), d_bias.astype(dy), dy]
+
+
+def made_by_linear(value: Value | None) -> Node | None:
+    return made_by(value, "Linear", domain=INTERNAL_DOMAIN)
+
+
+def rebuilt(node: Node, **changes: Any) -> Value:
+    """A twin of a Linear node, with other inputs (x, weight, bias, addend) or attributes."""
+    inputs, attributes = LINEAR.arguments(node)
+    inputs = [changes.pop(port.name.lower(), value) for port, value in zip(LINEAR.inputs, inputs, strict=True)]
+    return LINEAR(*inputs, name=node.name, **attributes | changes)[0]

@@ -7,12 +7,9 @@ import ml_dtypes
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import contents, dims, dtypes, idioms
-from ort_ops.ir.dims import Shape
+from ort_ops.ir import Gradients, Node, Shape, Value, contents, define, dims, dtypes, idioms, rule
 from ort_ops.ir.idioms import shape_of, size_of
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank, check_same_shape
 from ort_ops.ir.windows import flatten_image
 from ort_ops.ops import batch_norm as norm
 from ort_ops.ops.image_windows import SPACING, TO_FIRST, TO_LAST, Spacing, as_planes, check_list
@@ -114,40 +111,36 @@ def _decompose_grad(
     return _with_statistics(sums[:, :, :-1].transpose(0, 2, 1).reshape(sizes), x, vectors, epsilon)
 
 
-MAX_POOL_2D = register(
-    Operator(
-        "MaxPool2d",
-        INTERNAL_DOMAIN,
-        inputs=(Port("X"), *norm.vector_ports(*norm.VECTORS)),
-        outputs=(Port("Y"), Port("Argmax", optional=True, types=("uint8",)), Port("Chosen", optional=True)),
-        attributes={**_ATTRIBUTES, "relu": 0},
-        check=_shapes,
-        shapes=_shapes,
-        reference=_reference,
-        decompose=_decompose,
-        autocast="follows",
-    )
+MAX_POOL_2D = define(
+    "MaxPool2d",
+    INTERNAL_DOMAIN,
+    inputs=(Port("X"), *norm.vector_ports(*norm.VECTORS)),
+    outputs=(Port("Y"), Port("Argmax", optional=True, types=("uint8",)), Port("Chosen", optional=True)),
+    attributes={**_ATTRIBUTES, "relu": 0},
+    check=_shapes,
+    shapes=_shapes,
+    reference=_reference,
+    decompose=_decompose,
+    autocast="follows",
 )
 
-MAX_POOL_2D_GRAD = register(
-    Operator(
-        "MaxPool2dGrad",
-        INTERNAL_DOMAIN,
-        inputs=(
-            Port("dY"),
-            Port("Argmax", types=("uint8",)),
-            Port("Shape", types=("int64",)),
-            Port("X", optional=True),
-            *norm.vector_ports(*_GRAD_VECTORS),
-        ),
-        outputs=(Port("dX"),),
-        attributes=_ATTRIBUTES,
-        check=_shapes_grad,
-        shapes=_shapes_grad,
-        reference=_reference_grad,
-        decompose=_decompose_grad,
-        autocast="follows",
-    )
+MAX_POOL_2D_GRAD = define(
+    "MaxPool2dGrad",
+    INTERNAL_DOMAIN,
+    inputs=(
+        Port("dY"),
+        Port("Argmax", types=("uint8",)),
+        Port("Shape", types=("int64",)),
+        Port("X", optional=True),
+        *norm.vector_ports(*_GRAD_VECTORS),
+    ),
+    outputs=(Port("dX"),),
+    attributes=_ATTRIBUTES,
+    check=_shapes_grad,
+    shapes=_shapes_grad,
+    reference=_reference_grad,
+    decompose=_decompose_grad,
+    autocast="follows",
 )
 
 

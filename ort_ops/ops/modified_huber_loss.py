@@ -5,10 +5,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import idioms
-from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, ValueCheck, check_same_shape
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Gradients, Node, Value, define, idioms, rule
+from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Port, ValueCheck, check_same_shape
 
 __all__ = ["modified_huber_loss"]
 
@@ -76,31 +74,27 @@ def _value_checks(x: Value, y: Value) -> list[ValueCheck]:
     return [ValueCheck(_SIGNED_LABEL, labels.equal(-1), labels), ValueCheck(_BAD_LABEL, ~_is_label(labels), labels)]
 
 
-MODIFIED_HUBER_LOSS = register(
-    Operator(
-        "ModifiedHuberLoss",
-        DOMAIN,
-        inputs=_INPUTS,
-        outputs=(Port("Out"), Port("IntermediateVal", optional=True)),
-        check=_check,
-        shapes=lambda x, y: [x.shape, x.shape],
-        reference=_reference,
-        decompose=_decompose,
-        value_checks=_value_checks,
-    )
+MODIFIED_HUBER_LOSS = define(
+    "ModifiedHuberLoss",
+    DOMAIN,
+    inputs=_INPUTS,
+    outputs=(Port("Out"), Port("IntermediateVal", optional=True)),
+    check=_check,
+    shapes=lambda x, y: [x.shape, x.shape],
+    reference=_reference,
+    decompose=_decompose,
+    value_checks=_value_checks,
 )
 
-MODIFIED_HUBER_LOSS_GRAD = register(
-    Operator(
-        "ModifiedHuberLossGrad",
-        INTERNAL_DOMAIN,
-        inputs=(Port("dOut"), *_INPUTS),
-        outputs=(Port("dX"),),
-        check=_check_grad,
-        shapes=lambda d_out, x, y: [x.shape],
-        reference=_reference_grad,
-        decompose=_decompose_grad,
-    )
+MODIFIED_HUBER_LOSS_GRAD = define(
+    "ModifiedHuberLossGrad",
+    INTERNAL_DOMAIN,
+    inputs=(Port("dOut"), *_INPUTS),
+    outputs=(Port("dX"),),
+    check=_check_grad,
+    shapes=lambda d_out, x, y: [x.shape],
+    reference=_reference_grad,
+    decompose=_decompose_grad,
 )
 
 

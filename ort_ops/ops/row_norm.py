@@ -4,10 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.ir import idioms
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Gradients, Node, Value, define, idioms, rule
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank, check_same_shape
 from ort_ops.ops.row_softmax import as_matrix
 
 _WIDE = ("wide",)
@@ -75,33 +73,29 @@ def _decompose_grad(d_y: Value, x: Value, scale: Value, d_sum: Any, **attributes
     return [idioms.reshape_like(d_x, x), *sums]
 
 
-ROW_NORM = register(
-    Operator(
-        "RowNorm",
-        INTERNAL_DOMAIN,
-        inputs=(Port("X"), Port("Scale", types=_WIDE), Port("Bias", True, _WIDE), Port("Residual", optional=True)),
-        outputs=(Port("Y"), Port("Sum", optional=True)),
-        attributes=_ATTRIBUTES,
-        check=_check,
-        shapes=lambda x, *_, **__: [x.shape, x.shape],
-        reference=_reference,
-        decompose=_decompose,
-        autocast="follows",
-    )
+ROW_NORM = define(
+    "RowNorm",
+    INTERNAL_DOMAIN,
+    inputs=(Port("X"), Port("Scale", types=_WIDE), Port("Bias", True, _WIDE), Port("Residual", optional=True)),
+    outputs=(Port("Y"), Port("Sum", optional=True)),
+    attributes=_ATTRIBUTES,
+    check=_check,
+    shapes=lambda x, *_, **__: [x.shape, x.shape],
+    reference=_reference,
+    decompose=_decompose,
+    autocast="follows",
 )
 
-ROW_NORM_GRAD = register(
-    Operator(
-        "RowNormGrad",
-        INTERNAL_DOMAIN,
-        inputs=(Port("dY"), Port("X"), Port("Scale", types=_WIDE), Port("dSum", optional=True)),
-        outputs=(Port("dX", optional=True), Port("dScale", True, _WIDE), Port("dBias", True, _WIDE)),
-        attributes=_ATTRIBUTES,
-        check=_check_grad,
-        shapes=lambda d_y, x, scale, d_sum, **_: [x.shape, scale.shape, scale.shape],
-        reference=_reference_grad,
-        decompose=_decompose_grad,
-    )
+ROW_NORM_GRAD = define(
+    "RowNormGrad",
+    INTERNAL_DOMAIN,
+    inputs=(Port("dY"), Port("X"), Port("Scale", types=_WIDE), Port("dSum", optional=True)),
+    outputs=(Port("dX", optional=True), Port("dScale", True, _WIDE), Port("dBias", True, _WIDE)),
+    attributes=_ATTRIBUTES,
+    check=_check_grad,
+    shapes=lambda d_y, x, scale, d_sum, **_: [x.shape, scale.shape, scale.shape],
+    reference=_reference_grad,
+    decompose=_decompose_grad,
 )
 
 

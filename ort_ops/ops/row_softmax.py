@@ -4,10 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.ir import idioms
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Gradients, Node, Value, define, idioms, rule
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank, check_same_shape
 
 
 def as_matrix(x: Value) -> Value:
@@ -46,33 +44,28 @@ def _decompose_grad(d_y: Value, y: Value, log: int) -> list[Value]:
     return [idioms.reshape_like(rows * (slopes - (slopes * rows).sum(1, keepdims=True)), y)]
 
 
-ROW_SOFTMAX = register(
-    Operator(
-        "RowSoftmax",
-        INTERNAL_DOMAIN,
-        inputs=(Port("X"),),
-        outputs=(Port("Y"),),
-        attributes={"log": 0},
-        check=lambda x, log: check_rank("X", x, 1, or_more=True),
-        shapes=lambda x, log: [x.shape],
-        reference=_reference,
-        decompose=_decompose,
-        autocast="follows",
-    )
+ROW_SOFTMAX = define(
+    "RowSoftmax",
+    INTERNAL_DOMAIN,
+    inputs=(Port("X"),),
+    outputs=(Port("Y"),),
+    attributes={"log": 0},
+    check=lambda x, log: check_rank("X", x, 1, or_more=True),
+    reference=_reference,
+    decompose=_decompose,
+    autocast="follows",
 )
 
-ROW_SOFTMAX_GRAD = register(
-    Operator(
-        "RowSoftmaxGrad",
-        INTERNAL_DOMAIN,
-        inputs=(Port("dY"), Port("Y")),
-        outputs=(Port("dX"),),
-        attributes={"log": 0},
-        check=_check_grad,
-        shapes=lambda d_y, y, log: [y.shape],
-        reference=_reference_grad,
-        decompose=_decompose_grad,
-    )
+ROW_SOFTMAX_GRAD = define(
+    "RowSoftmaxGrad",
+    INTERNAL_DOMAIN,
+    inputs=(Port("dY"), Port("Y")),
+    outputs=(Port("dX"),),
+    attributes={"log": 0},
+    check=_check_grad,
+    shapes=lambda d_y, y, log: [y.shape],
+    reference=_reference_grad,
+    decompose=_decompose_grad,
 )
 
 

@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dtypes, idioms
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Gradients, Node, Value, define, dtypes, idioms, rule
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank
 
 _PRIME = 2**31 - 1  # squares of residues fit int64
 _KEYS = 4
@@ -57,20 +55,17 @@ def _decompose(x: Value, step: Value, ratio: Value, keys: Sequence[int]) -> list
     return [x * (kept(x, step, ratio, keys).astype(x) * scale.astype(x))]
 
 
-SEEDED_DROPOUT = register(
-    Operator(
-        "SeededDropout",
-        INTERNAL_DOMAIN,
-        inputs=(Port("X"), Port("Step", types=("int64",)), Port("Ratio", types=("float64",))),
-        outputs=(Port("Y"),),
-        attributes={"keys": [0] * _KEYS**2},
-        check=_check,
-        shapes=lambda x, step, ratio, keys: [x.shape],
-        reference=_reference,
-        decompose=_decompose,
-        sized_by=(),
-        autocast="follows",
-    )
+SEEDED_DROPOUT = define(
+    "SeededDropout",
+    INTERNAL_DOMAIN,
+    inputs=(Port("X"), Port("Step", types=("int64",)), Port("Ratio", types=("float64",))),
+    outputs=(Port("Y"),),
+    attributes={"keys": [0] * _KEYS**2},
+    check=_check,
+    reference=_reference,
+    decompose=_decompose,
+    sized_by=(),
+    autocast="follows",
 )
 
 

@@ -5,11 +5,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dims, idioms
-from ort_ops.ir.dims import Shape
-from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, check_rank
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Gradients, Node, Shape, Value, define, dims, idioms, rule
+from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Port, check_rank
 from ort_ops.ops.index_add import INDEX_ADD
 from ort_ops.ragged import offsets, operands
 from ort_ops.ragged.tensor import plain, with_levels
@@ -91,32 +88,28 @@ def _decompose_grad(d_out: Value, bounds: Value) -> list[Value]:
     return [d_out.builder.Where(offsets.are_valid(bounds, rows), total, np.nan)]
 
 
-SEQUENCE_EXPAND = register(
-    Operator(
-        "SequenceExpand",
-        DOMAIN,
-        inputs=(Port("X"), _OFFSETS, Port("Y", optional=True, types=("any",))),
-        outputs=(Port("Out"),),
-        check=_check,
-        shapes=_shapes,
-        reference=_reference,
-        decompose=_decompose,
-        value_checks=lambda x, bounds, y: offsets.value_checks(bounds, _stated_rows(y)),
-        autocast="follows",
-    )
+SEQUENCE_EXPAND = define(
+    "SequenceExpand",
+    DOMAIN,
+    inputs=(Port("X"), _OFFSETS, Port("Y", optional=True, types=("any",))),
+    outputs=(Port("Out"),),
+    check=_check,
+    shapes=_shapes,
+    reference=_reference,
+    decompose=_decompose,
+    value_checks=lambda x, bounds, y: offsets.value_checks(bounds, _stated_rows(y)),
+    autocast="follows",
 )
 
-SEQUENCE_EXPAND_GRAD = register(
-    Operator(
-        "SequenceExpandGrad",
-        INTERNAL_DOMAIN,
-        inputs=(Port("dOut"), _OFFSETS),
-        outputs=(Port("dX"),),
-        check=_check_grad,
-        shapes=_shapes_grad,
-        reference=_reference_grad,
-        decompose=_decompose_grad,
-    )
+SEQUENCE_EXPAND_GRAD = define(
+    "SequenceExpandGrad",
+    INTERNAL_DOMAIN,
+    inputs=(Port("dOut"), _OFFSETS),
+    outputs=(Port("dX"),),
+    check=_check_grad,
+    shapes=_shapes_grad,
+    reference=_reference_grad,
+    decompose=_decompose_grad,
 )
 
 

@@ -5,11 +5,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dims, idioms
-from ort_ops.ir.dims import Shape
-from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, ValueCheck, check_rank, check_same_shape
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Gradients, Node, Shape, Value, define, dims, idioms, rule
+from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Port, ValueCheck, check_rank, check_same_shape
 from ort_ops.ops.sequence_expand import SEQUENCE_EXPAND_GRAD
 from ort_ops.ragged import offsets, operands
 from ort_ops.ragged.tensor import with_levels
@@ -186,47 +183,41 @@ def _decompose_max_grad(d_out: Value, x: Value, bounds: Value) -> list[Value]:
     return _spread(d_out, bounds, idioms.size_of(x, 0), "max", _peak_rows(as_matrix(x), bounds))
 
 
-SEQUENCE_POOL = register(
-    Operator(
-        "SequencePool",
-        DOMAIN,
-        inputs=(Port("X"), OFFSETS),
-        outputs=(Port("Out"),),
-        attributes={"mode": "sum", "pad_value": 0.0},
-        check=_check,
-        shapes=lambda x, bounds, **_: SEQUENCE_EXPAND_GRAD.shapes(x, bounds),
-        reference=_reference,
-        decompose=_decompose,
-        value_checks=offset_checks,
-        autocast="follows",
-    )
+SEQUENCE_POOL = define(
+    "SequencePool",
+    DOMAIN,
+    inputs=(Port("X"), OFFSETS),
+    outputs=(Port("Out"),),
+    attributes={"mode": "sum", "pad_value": 0.0},
+    check=_check,
+    shapes=lambda x, bounds, **_: SEQUENCE_EXPAND_GRAD.shapes(x, bounds),
+    reference=_reference,
+    decompose=_decompose,
+    value_checks=offset_checks,
+    autocast="follows",
 )
 
-SEQUENCE_POOL_GRAD = register(
-    Operator(
-        "SequencePoolGrad",
-        INTERNAL_DOMAIN,
-        inputs=(Port("dOut"), OFFSETS, ROWS),
-        outputs=(Port("dX"),),
-        attributes={"mode": "sum"},
-        check=_check_grad,
-        shapes=lambda d_out, bounds, rows, mode: shape_with_rows(d_out, rows),
-        reference=_reference_grad,
-        decompose=_decompose_grad,
-    )
+SEQUENCE_POOL_GRAD = define(
+    "SequencePoolGrad",
+    INTERNAL_DOMAIN,
+    inputs=(Port("dOut"), OFFSETS, ROWS),
+    outputs=(Port("dX"),),
+    attributes={"mode": "sum"},
+    check=_check_grad,
+    shapes=lambda d_out, bounds, rows, mode: shape_with_rows(d_out, rows),
+    reference=_reference_grad,
+    decompose=_decompose_grad,
 )
 
-SEQUENCE_MAX_GRAD = register(
-    Operator(
-        "SequenceMaxGrad",
-        INTERNAL_DOMAIN,
-        inputs=(Port("dOut"), Port("X"), OFFSETS),
-        outputs=(Port("dX"),),
-        check=_check_max_grad,
-        shapes=lambda d_out, x, bounds: [x.shape],
-        reference=_reference_max_grad,
-        decompose=_decompose_max_grad,
-    )
+SEQUENCE_MAX_GRAD = define(
+    "SequenceMaxGrad",
+    INTERNAL_DOMAIN,
+    inputs=(Port("dOut"), Port("X"), OFFSETS),
+    outputs=(Port("dX"),),
+    check=_check_max_grad,
+    shapes=lambda d_out, x, bounds: [x.shape],
+    reference=_reference_max_grad,
+    decompose=_decompose_max_grad,
 )
 
 

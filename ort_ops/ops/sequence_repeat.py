@@ -5,11 +5,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dims, dtypes, idioms
-from ort_ops.ir.dims import Shape
-from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, ValueCheck, check_rank
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Gradients, Node, Shape, Value, define, dims, dtypes, idioms, rule
+from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Port, ValueCheck, check_rank
 from ort_ops.ops.index_add import INDEX_ADD
 from ort_ops.ops.sequence_pool import OFFSETS, ROWS, check_sequences, row_count, shape_with_rows
 from ort_ops.ragged import offsets, operands
@@ -133,32 +130,28 @@ def _decompose_grad(d_out: Value, bounds: Value, repeats: Value, rows: Value) ->
     return [g.Where(valid & idioms.scalar(idioms.shape_of(sources).equal(given)), total, np.nan)]
 
 
-SEQUENCE_REPEAT = register(
-    Operator(
-        "SequenceRepeat",
-        DOMAIN,
-        inputs=(Port("X"), OFFSETS, _REPEATS),
-        outputs=(Port("Out"), Port("OutOffsets", optional=True, types=("int64",))),
-        check=_check,
-        shapes=_shapes,
-        reference=_reference,
-        decompose=_decompose,
-        value_checks=lambda x, bounds, repeats: _checks(bounds, repeats, idioms.size_of(x, 0)),
-        autocast="follows",
-    )
+SEQUENCE_REPEAT = define(
+    "SequenceRepeat",
+    DOMAIN,
+    inputs=(Port("X"), OFFSETS, _REPEATS),
+    outputs=(Port("Out"), Port("OutOffsets", optional=True, types=("int64",))),
+    check=_check,
+    shapes=_shapes,
+    reference=_reference,
+    decompose=_decompose,
+    value_checks=lambda x, bounds, repeats: _checks(bounds, repeats, idioms.size_of(x, 0)),
+    autocast="follows",
 )
 
-SEQUENCE_REPEAT_GRAD = register(
-    Operator(
-        "SequenceRepeatGrad",
-        INTERNAL_DOMAIN,
-        inputs=(Port("dOut"), OFFSETS, _REPEATS, ROWS),
-        outputs=(Port("dX"),),
-        check=_check_grad,
-        shapes=lambda d_out, bounds, repeats, rows: shape_with_rows(d_out, rows),
-        reference=_reference_grad,
-        decompose=_decompose_grad,
-    )
+SEQUENCE_REPEAT_GRAD = define(
+    "SequenceRepeatGrad",
+    INTERNAL_DOMAIN,
+    inputs=(Port("dOut"), OFFSETS, _REPEATS, ROWS),
+    outputs=(Port("dX"),),
+    check=_check_grad,
+    shapes=lambda d_out, bounds, repeats, rows: shape_with_rows(d_out, rows),
+    reference=_reference_grad,
+    decompose=_decompose_grad,
 )
 
 

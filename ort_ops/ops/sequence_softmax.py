@@ -4,10 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.ir import idioms
-from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, check_same_shape
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Gradients, Node, Value, define, idioms, rule
+from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Port, check_same_shape
 from ort_ops.ops.sequence_expand import SEQUENCE_EXPAND, SEQUENCE_EXPAND_GRAD, sequence_expand
 from ort_ops.ops.sequence_pool import OFFSETS, SEQUENCE_POOL, check_sequences, offset_checks, sequence_pool
 from ort_ops.ragged import operands
@@ -56,32 +54,27 @@ def _decompose_grad(d_out: Value, out: Value, bounds: Value) -> list[Value]:
     return [out * (d_out - _sum_in_each_row(d_out * out, bounds))]
 
 
-SEQUENCE_SOFTMAX = register(
-    Operator(
-        "SequenceSoftmax",
-        DOMAIN,
-        inputs=(Port("X"), OFFSETS),
-        outputs=(Port("Out"),),
-        check=lambda x, bounds: check_sequences("X", x, bounds),
-        shapes=lambda x, bounds: [x.shape],
-        reference=_reference,
-        decompose=_decompose,
-        value_checks=offset_checks,
-        autocast="follows",
-    )
+SEQUENCE_SOFTMAX = define(
+    "SequenceSoftmax",
+    DOMAIN,
+    inputs=(Port("X"), OFFSETS),
+    outputs=(Port("Out"),),
+    check=lambda x, bounds: check_sequences("X", x, bounds),
+    reference=_reference,
+    decompose=_decompose,
+    value_checks=offset_checks,
+    autocast="follows",
 )
 
-SEQUENCE_SOFTMAX_GRAD = register(
-    Operator(
-        "SequenceSoftmaxGrad",
-        INTERNAL_DOMAIN,
-        inputs=(Port("dOut"), Port("Out"), OFFSETS),
-        outputs=(Port("dX"),),
-        check=_check_grad,
-        shapes=lambda d_out, out, bounds: [out.shape],
-        reference=_reference_grad,
-        decompose=_decompose_grad,
-    )
+SEQUENCE_SOFTMAX_GRAD = define(
+    "SequenceSoftmaxGrad",
+    INTERNAL_DOMAIN,
+    inputs=(Port("dOut"), Port("Out"), OFFSETS),
+    outputs=(Port("dX"),),
+    check=_check_grad,
+    shapes=lambda d_out, out, bounds: [out.shape],
+    reference=_reference_grad,
+    decompose=_decompose_grad,
 )
 
 

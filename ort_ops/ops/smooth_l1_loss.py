@@ -6,11 +6,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dims, dtypes, idioms
-from ort_ops.ir.dims import Shape
-from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Gradients, Node, Shape, Value, define, dims, dtypes, idioms, rule
+from ort_ops.ir.operator import DOMAIN, INTERNAL_DOMAIN, Port, check_rank, check_same_shape
 
 __all__ = ["smooth_l1_loss"]
 
@@ -112,32 +109,28 @@ def _decompose_grad(d_out: Value, *inputs: Any, sigma: float) -> list[Value]:
     return [d_x, -d_x]
 
 
-SMOOTH_L1_LOSS = register(
-    Operator(
-        "SmoothL1Loss",
-        DOMAIN,
-        inputs=_INPUTS,
-        outputs=(Port("Out"), Port("Diff", optional=True)),
-        attributes={"sigma": 1.0},
-        check=_check,
-        shapes=lambda x, *_, sigma: [_row_shape(x), x.shape],
-        reference=_reference,
-        decompose=_decompose,
-    )
+SMOOTH_L1_LOSS = define(
+    "SmoothL1Loss",
+    DOMAIN,
+    inputs=_INPUTS,
+    outputs=(Port("Out"), Port("Diff", optional=True)),
+    attributes={"sigma": 1.0},
+    check=_check,
+    shapes=lambda x, *_, sigma: [_row_shape(x), x.shape],
+    reference=_reference,
+    decompose=_decompose,
 )
 
-SMOOTH_L1_LOSS_GRAD = register(
-    Operator(
-        "SmoothL1LossGrad",
-        INTERNAL_DOMAIN,
-        inputs=(Port("dOut"), *_INPUTS),
-        outputs=(Port("dX", optional=True), Port("dY", optional=True)),
-        attributes={"sigma": 1.0},
-        check=_check_grad,
-        shapes=lambda d_out, x, *_, sigma: [x.shape, x.shape],
-        reference=_reference_grad,
-        decompose=_decompose_grad,
-    )
+SMOOTH_L1_LOSS_GRAD = define(
+    "SmoothL1LossGrad",
+    INTERNAL_DOMAIN,
+    inputs=(Port("dOut"), *_INPUTS),
+    outputs=(Port("dX", optional=True), Port("dY", optional=True)),
+    attributes={"sigma": 1.0},
+    check=_check_grad,
+    shapes=lambda d_out, x, *_, sigma: [x.shape, x.shape],
+    reference=_reference_grad,
+    decompose=_decompose_grad,
 )
 
 

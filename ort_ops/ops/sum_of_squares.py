@@ -2,10 +2,7 @@
 
 import numpy as np
 
-from ort_ops.ir import dtypes
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port
-from ort_ops.ir.table import register
-from ort_ops.ir.value import Value
+from ort_ops.ir import INTERNAL_DOMAIN, Port, Value, define, dtypes
 
 _WIDEST_CONCAT = 32  # that ONNX Runtime allows in a CUDA graph
 
@@ -23,16 +20,14 @@ def _decompose(x: Value) -> list[Value]:
     return [(flat * flat).sum(keepdims=True)]
 
 
-SUM_OF_SQUARES = register(
-    Operator(
-        "SumOfSquares",
-        INTERNAL_DOMAIN,
-        inputs=(Port("X"),),
-        outputs=(Port("Sum", types=("float64",)),),
-        check=lambda x: None,
-        shapes=lambda x: [(1,)],
-        reference=lambda x: [np.square(x).sum().reshape(1)],
-        decompose=_decompose,
-        repeats=True,
-    )
+SUM_OF_SQUARES = define(
+    "SumOfSquares",
+    INTERNAL_DOMAIN,
+    inputs=(Port("X"),),
+    outputs=(Port("Sum", types=("float64",)),),
+    check=lambda x: None,
+    shapes=lambda x: [(1,)],
+    reference=lambda x: [np.square(x).sum().reshape(1)],
+    decompose=_decompose,
+    repeats=True,
 )

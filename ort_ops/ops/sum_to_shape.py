@@ -5,11 +5,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import contents, dims, dtypes, idioms
-from ort_ops.ir.dims import Shape
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank
-from ort_ops.ir.table import Gradients, register, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Gradients, Node, Shape, Value, contents, define, dims, dtypes, idioms, rule
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank
 
 
 def sum_to_shape(x: Value, shape: Value) -> Value:
@@ -62,17 +59,15 @@ def _decompose(x: Value, shape: Value) -> list[Value]:
     return [total.reshape(shape)]
 
 
-SUM_TO_SHAPE = register(
-    Operator(
-        "SumToShape",
-        INTERNAL_DOMAIN,
-        inputs=(Port("X"), Port("Shape", types=("int64",))),
-        outputs=(Port("Out"),),
-        check=_check,
-        shapes=lambda x, shape: [_target(shape)],
-        reference=_reference,
-        decompose=_decompose,
-    )
+SUM_TO_SHAPE = define(
+    "SumToShape",
+    INTERNAL_DOMAIN,
+    inputs=(Port("X"), Port("Shape", types=("int64",))),
+    outputs=(Port("Out"),),
+    check=_check,
+    shapes=lambda x, shape: [_target(shape)],
+    reference=_reference,
+    decompose=_decompose,
 )
 
 

@@ -8,11 +8,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dims, idioms
-from ort_ops.ir.dims import Shape
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.ir.table import register
-from ort_ops.ir.value import Value
+from ort_ops.ir import Shape, Value, define, dims, idioms
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank, check_same_shape
 
 _WIDE = ("wide",)
 
@@ -49,46 +46,40 @@ def _split(x: Value, axis: int) -> list[Value]:
     return x.builder.node("Split", [x, x.builder.vector(third, third, third)], {"axis": axis}, 3).outputs
 
 
-NARROW = register(
-    Operator(
-        "Narrow",
-        INTERNAL_DOMAIN,
-        inputs=(Port("Like"), Port("X", types=_WIDE)),
-        outputs=(Port("Out"),),
-        check=lambda like, x: None,
-        shapes=lambda like, x: [x.shape],
-        reference=lambda like, x: [x],
-        decompose=lambda like, x: [x],
-        repeats=True,
-    )
+NARROW = define(
+    "Narrow",
+    INTERNAL_DOMAIN,
+    inputs=(Port("Like"), Port("X", types=_WIDE)),
+    outputs=(Port("Out"),),
+    check=lambda like, x: None,
+    shapes=lambda like, x: [x.shape],
+    reference=lambda like, x: [x],
+    decompose=lambda like, x: [x],
+    repeats=True,
 )
 
-JOIN_THREE = register(
-    Operator(
-        "JoinThree",
-        INTERNAL_DOMAIN,
-        inputs=(Port("Like"), *(Port(name, types=_WIDE) for name in "ABC")),
-        outputs=(Port("Out"),),
-        attributes={"axis": -1},
-        check=_check_join,
-        shapes=lambda like, a, b, c, axis: [_resized(a, axis, 3, 1)],
-        reference=lambda like, *parts, axis: [np.concatenate(parts, axis)],
-        decompose=lambda like, *parts, axis: [like.builder.Concat(*parts, axis=axis)],
-        repeats=True,
-    )
+JOIN_THREE = define(
+    "JoinThree",
+    INTERNAL_DOMAIN,
+    inputs=(Port("Like"), *(Port(name, types=_WIDE) for name in "ABC")),
+    outputs=(Port("Out"),),
+    attributes={"axis": -1},
+    check=_check_join,
+    shapes=lambda like, a, b, c, axis: [_resized(a, axis, 3, 1)],
+    reference=lambda like, *parts, axis: [np.concatenate(parts, axis)],
+    decompose=lambda like, *parts, axis: [like.builder.Concat(*parts, axis=axis)],
+    repeats=True,
 )
 
-SPLIT_THREE = register(
-    Operator(
-        "SplitThree",
-        INTERNAL_DOMAIN,
-        inputs=(Port("X"),),
-        outputs=tuple(map(Port, "ABC")),
-        attributes={"axis": -1},
-        check=_check_split,
-        shapes=lambda x, axis: [_resized(x, axis, 1, 3)] * 3,
-        reference=lambda x, axis: np.split(x, 3, axis),
-        decompose=_split,
-        repeats=True,
-    )
+SPLIT_THREE = define(
+    "SplitThree",
+    INTERNAL_DOMAIN,
+    inputs=(Port("X"),),
+    outputs=tuple(map(Port, "ABC")),
+    attributes={"axis": -1},
+    check=_check_split,
+    shapes=lambda x, axis: [_resized(x, axis, 1, 3)] * 3,
+    reference=lambda x, axis: np.split(x, 3, axis),
+    decompose=_split,
+    repeats=True,
 )

@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dims, idioms
+from ort_ops.ir import Value, define, dims, idioms
 from ort_ops.ir.operator import INTERNAL_DOMAIN, Operator, Port, check_rank, check_same_shape
-from ort_ops.ir.table import register
-from ort_ops.ir.value import Value
 
 # From the weight, its state and the gradient, all arrays or all values. `get(i)` is Scalars[i], and
 # `get(i, True)` is one minus that, taken before rounding.
@@ -65,19 +63,17 @@ def _operator(name: str, states: Sequence[str], formula: Formula, scalar_count: 
         closed = settings[0].equal(0)
         return [scalars.builder.Where(closed, old, new) for old, new in zip(tensors, after, strict=False)]
 
-    return register(
-        Operator(
-            name,
-            INTERNAL_DOMAIN,
-            inputs=(*map(Port, states), Port("Gradient"), Port("Scalars", types=("float64",))),
-            outputs=tuple(Port(f"Next{state}") for state in states),
-            check=check,
-            shapes=lambda weight, *_: [weight.shape] * len(states),
-            reference=reference,
-            decompose=decompose,
-            repeats=True,
-            in_place=len(states),
-        )
+    return define(
+        name,
+        INTERNAL_DOMAIN,
+        inputs=(*map(Port, states), Port("Gradient"), Port("Scalars", types=("float64",))),
+        outputs=tuple(Port(f"Next{state}") for state in states),
+        check=check,
+        shapes=lambda weight, *_: [weight.shape] * len(states),
+        reference=reference,
+        decompose=decompose,
+        repeats=True,
+        in_place=len(states),
     )
 
 

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 
+from ort_ops.ir import Value
 from ort_ops.ir.queries import made_by, number
-from ort_ops.ir.value import Value
 
 # The coefficient of each a^i b^j, by (i, j).
 Polynomial = dict[tuple[int, int], float]

@@ -7,11 +7,9 @@ import onnx_ir
 
 from ort_ops.builder import Builder
 from ort_ops.errors import ModelError, nearest
-from ort_ops.ir import dims
-from ort_ops.ir.dims import Symbol
+from ort_ops.ir import Node, Symbol, Value, dims
 from ort_ops.ir.graph import OLDEST_OPSET
 from ort_ops.ir.operator import DOMAINS
-from ort_ops.ir.value import Node, Value
 from ort_ops.onnx_io.export import to_model
 from ort_ops.onnx_io.importer import Importer, declared
 

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import idioms
-from ort_ops.ir.operator import ValueCheck
-from ort_ops.ir.value import Value
+from ort_ops.ir import Value, ValueCheck, idioms
 from ort_ops.ragged import offsets
 
 _BAD_OUTER_END = (

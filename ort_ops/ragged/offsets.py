@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dtypes, idioms
+from ort_ops.ir import Value, dtypes, idioms
 from ort_ops.ir.operator import ValueCheck, check_rank
-from ort_ops.ir.value import Value
 
 LENGTHS_HINT = "Are these lengths? Use ort_ops.offsets(lengths)."
 _BAD_START = "Offsets[{index}] is {found:.0f}, but offsets must start at 0. " + LENGTHS_HINT

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import idioms
-from ort_ops.ir.value import Value
+from ort_ops.ir import Value, idioms
 from ort_ops.ragged import offsets
 from ort_ops.ragged.tensor import Ragged, RaggedValue, plain
 

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dims, dtypes, idioms
-from ort_ops.ir.value import Value
+from ort_ops.ir import Value, dims, dtypes, idioms
 from ort_ops.ragged import levels, offsets
 
 _BAD_OFFSETS = (

@@ -7,10 +7,7 @@ from typing import Any
 import onnx_ir
 
 from ort_ops.errors import InputError
-from ort_ops.ir import contents, dims
-from ort_ops.ir.operator import DOMAIN
-from ort_ops.ir.table import Kind
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import DOMAIN, Kind, Node, Value, contents, dims
 from ort_ops.ragged.tensor import Ragged, RaggedValue
 
 # From a node, the positions of the operands whose row i goes into row i of each output, and into no other.

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ort_ops.errors import InputError, nearest
-from ort_ops.ir import contents, dims, dtypes
+from ort_ops.ir import Value, contents, dims, dtypes
 from ort_ops.ir.operator import check_rank
-from ort_ops.ir.value import Value
 from ort_ops.ragged import arrow, lists, names, padding
 from ort_ops.ragged import levels as leveling
 from ort_ops.ragged.offsets import from_lengths as offsets_in_graph

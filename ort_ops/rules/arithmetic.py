@@ -3,10 +3,8 @@
 from functools import partial
 
 from ort_ops.errors import GradientError
-from ort_ops.ir import dtypes, idioms
+from ort_ops.ir import Gradients, Node, Value, dtypes, idioms, rule
 from ort_ops.ir.idioms import masked
-from ort_ops.ir.table import Gradients, rule
-from ort_ops.ir.value import Node, Value
 from ort_ops.ops.elementwise_mul import ELEMENTWISE_MUL_GRAD
 from ort_ops.ops.sum_to_shape import unbroadcast
 from ort_ops.rules.exact_outputs import with_exact_output

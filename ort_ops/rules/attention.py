@@ -5,9 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ort_ops.autodiff import function_bodies
-from ort_ops.ir import dtypes, idioms
-from ort_ops.ir.table import expansion
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Node, Value, dtypes, expansion, idioms
 
 
 def _zero_where_all_masked(node: Node) -> Sequence[Value]:

@@ -2,10 +2,8 @@
 
 from ort_ops.autodiff import containers
 from ort_ops.autodiff.engine import through
-from ort_ops.ir import control, idioms
+from ort_ops.ir import Gradients, Node, Value, control, idioms, rule
 from ort_ops.ir.idioms import reshape_like, shape_of
-from ort_ops.ir.table import Gradients, rule
-from ort_ops.ir.value import Node, Value
 from ort_ops.rules.control_flow import refuse_randomness
 
 

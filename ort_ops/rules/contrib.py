@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import GradientError
-from ort_ops.ir import contents, dims, dtypes, idioms, schemas
+from ort_ops.ir import Node, Value, contents, dims, dtypes, idioms, schemas
 from ort_ops.ir.handled import declare, unhandled
 from ort_ops.ir.table import MICROSOFT, Expansion, expansion
-from ort_ops.ir.value import Node, Value
 
 
 def contrib_expansion(

@@ -6,9 +6,7 @@ from typing import Any
 from ort_ops.autodiff.containers import repeat, zero_gradient
 from ort_ops.autodiff.engine import add_all, dependents, through
 from ort_ops.errors import GradientError
-from ort_ops.ir import contents, control
-from ort_ops.ir.table import Gradients, rule
-from ort_ops.ir.value import Body, Node, Value
+from ort_ops.ir import Body, Gradients, Node, Value, contents, control, rule
 
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 

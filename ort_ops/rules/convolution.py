@@ -1,10 +1,8 @@
 """Conv, ConvTranspose and Col2Im, in any number of dimensions."""
 
 from ort_ops.errors import GradientError
-from ort_ops.ir import contents, idioms, windows
+from ort_ops.ir import Gradients, Node, Value, contents, idioms, rule, windows
 from ort_ops.ir.idioms import reshape_like, shape_of, size_of
-from ort_ops.ir.table import Gradients, rule
-from ort_ops.ir.value import Node, Value
 from ort_ops.ir.windows import Windows, flatten_image
 from ort_ops.ops.sum_to_shape import sum_to_shape
 

@@ -1,9 +1,7 @@
 """Our CrossEntropy. Its kernel gives the mean's gradient by the logits; any other comes from the decomposition."""
 
 from ort_ops.autodiff.engine import through_expansion
-from ort_ops.ir.operator import INTERNAL_DOMAIN
-from ort_ops.ir.table import Gradients, rule
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import INTERNAL_DOMAIN, Gradients, Node, Value, rule
 from ort_ops.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRAD
 
 

@@ -3,10 +3,8 @@
 import string
 from functools import partial
 
-from ort_ops.ir import idioms
+from ort_ops.ir import Gradients, Node, Value, idioms, rule
 from ort_ops.ir.idioms import shape_of, size_of
-from ort_ops.ir.table import Gradients, rule
-from ort_ops.ir.value import Node, Value
 from ort_ops.ops.sum_to_shape import sum_to_shape
 
 

@@ -3,10 +3,8 @@
 import math
 from collections.abc import Callable
 
-from ort_ops.ir.graph import Graph
+from ort_ops.ir import Gradients, Graph, Node, Value, rule
 from ort_ops.ir.idioms import masked, widen
-from ort_ops.ir.table import Gradients, rule
-from ort_ops.ir.value import Node, Value
 
 # The gradient of the input x, from the output y and its gradient dy.
 Formula = Callable[[Graph, Value, Value, Value], Value]

@@ -5,9 +5,8 @@ reader then sees a value rounded and the next does not, so that a maximum may eq
 """
 
 from ort_ops.autodiff.engine import through_expansion
-from ort_ops.ir import dtypes, idioms
+from ort_ops.ir import Node, Value, dtypes, idioms
 from ort_ops.ir.table import Gradients, Rule
-from ort_ops.ir.value import Node, Value
 
 
 def _in_float32(node: Node) -> list[Value]:

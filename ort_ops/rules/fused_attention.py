@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.ir import contents, dtypes, idioms
+from ort_ops.ir import Node, Value, contents, dtypes, idioms
 from ort_ops.ir.handled import refusal
 from ort_ops.ir.idioms import shape_of, size_of, widen
-from ort_ops.ir.value import Node, Value
 from ort_ops.rules.contrib import contrib_expansion, probe, refused_where
 from ort_ops.rules.fusions import plus
 

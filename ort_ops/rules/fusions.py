@@ -3,10 +3,9 @@
 import math
 from typing import Any
 
-from ort_ops.ir import contents, idioms
+from ort_ops.ir import Node, Value, contents, idioms
 from ort_ops.ir.handled import refusal
 from ort_ops.ir.idioms import shape_of, size_of, widen
-from ort_ops.ir.value import Node, Value
 from ort_ops.rules.contrib import contrib_expansion, refused_where
 
 

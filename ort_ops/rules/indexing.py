@@ -1,10 +1,8 @@
 """Gathering and scattering. Gradients of repeated indices add up, always in the same order."""
 
 from ort_ops.errors import GradientError
-from ort_ops.ir import dtypes, idioms
+from ort_ops.ir import Gradients, Node, Value, dtypes, idioms, rule
 from ort_ops.ir.idioms import masked, reshape_like, shape_of, size_of
-from ort_ops.ir.table import Gradients, rule
-from ort_ops.ir.value import Node, Value
 from ort_ops.ops.index_add import index_add
 from ort_ops.rules.exact_outputs import with_exact_output
 from ort_ops.rules.layout import by_positions, scatter_flat

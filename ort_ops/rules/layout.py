@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from ort_ops.ir import contents, idioms
+from ort_ops.ir import Gradients, Node, Value, contents, idioms, rule
 from ort_ops.ir.idioms import reshape_like, shape_of, size_of
-from ort_ops.ir.table import Gradients, rule
-from ort_ops.ir.value import Node, Value
 from ort_ops.ops.index_add import index_add
 from ort_ops.ops.sum_to_shape import sum_to_shape, unbroadcast
 

@@ -1,9 +1,7 @@
 """Matrix products and determinants."""
 
-from ort_ops.ir import idioms
+from ort_ops.ir import Gradients, Node, Value, idioms, rule
 from ort_ops.ir.idioms import reshape_like, shape_of, size_of, swap_last_axes
-from ort_ops.ir.table import Gradients, rule
-from ort_ops.ir.value import Node, Value
 from ort_ops.ops.sum_to_shape import unbroadcast
 
 

@@ -3,10 +3,8 @@
 from typing import Any
 
 from ort_ops.autodiff.engine import through_expansion
-from ort_ops.ir import dtypes, handled, idioms
+from ort_ops.ir import Gradients, Node, Value, dtypes, expansion, handled, idioms, rule
 from ort_ops.ir.idioms import reshape_like, shape_of, size_of, widen
-from ort_ops.ir.table import Gradients, expansion, rule
-from ort_ops.ir.value import Node, Value
 from ort_ops.ir.windows import flatten_image
 from ort_ops.ops.sum_to_shape import unbroadcast
 from ort_ops.rules.convolution import sum_per_channel

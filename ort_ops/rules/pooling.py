@@ -5,10 +5,8 @@ from typing import Any
 import ml_dtypes
 
 from ort_ops.errors import GradientError
-from ort_ops.ir import dtypes, idioms, windows
+from ort_ops.ir import Gradients, Node, Value, dtypes, idioms, rule, windows
 from ort_ops.ir.idioms import masked, reshape_like, shape_of, size_of
-from ort_ops.ir.table import Gradients, rule
-from ort_ops.ir.value import Node, Value
 from ort_ops.ir.window_sizes import pinned
 from ort_ops.ir.windows import Windows, flatten_image
 from ort_ops.rules.layout import scatter_flat

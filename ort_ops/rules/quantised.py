@@ -3,11 +3,9 @@
 import numpy as np
 
 from ort_ops.errors import GradientError
-from ort_ops.ir import dtypes, idioms
+from ort_ops.ir import Gradients, Node, Value, dtypes, idioms, rule
 from ort_ops.ir.handled import refusal
 from ort_ops.ir.idioms import reshape_like, shape_of, size_of
-from ort_ops.ir.table import Gradients, rule
-from ort_ops.ir.value import Node, Value
 from ort_ops.ops.sum_to_shape import sum_to_shape
 from ort_ops.rules.contrib import contrib_expansion, probe
 from ort_ops.rules.indexing import ungather

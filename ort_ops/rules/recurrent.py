@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ort_ops.errors import GradientError
-from ort_ops.ir import dtypes, idioms
+from ort_ops.ir import Node, Value, dtypes, expansion, idioms
 from ort_ops.ir.idioms import size_of, widen
-from ort_ops.ir.table import expansion
-from ort_ops.ir.value import Node, Value
 
 Activation = Callable[[Value], Value]
 

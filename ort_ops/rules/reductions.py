@@ -4,10 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ort_ops.ir import contents, dtypes, idioms
+from ort_ops.ir import Gradients, Node, Value, contents, dtypes, idioms, rule
 from ort_ops.ir.idioms import shape_of
-from ort_ops.ir.table import Gradients, rule
-from ort_ops.ir.value import Node, Value
 from ort_ops.rules.exact_outputs import with_exact_output
 
 

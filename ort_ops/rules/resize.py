@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import GradientError
-from ort_ops.ir import contents, dtypes, idioms
+from ort_ops.ir import Gradients, Node, Value, contents, dtypes, idioms, rule
 from ort_ops.ir.idioms import shape_of, size_of
-from ort_ops.ir.table import Gradients, rule
-from ort_ops.ir.value import Node, Value
 from ort_ops.rules.indexing import ungather
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}

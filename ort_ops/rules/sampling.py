@@ -4,10 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.ir import dtypes, idioms, windows
+from ort_ops.ir import Gradients, Node, Value, dtypes, expansion, idioms, rule, windows
 from ort_ops.ir.idioms import shape_of, size_of, widen
-from ort_ops.ir.table import Gradients, expansion, rule
-from ort_ops.ir.value import Node, Value
 from ort_ops.rules.taps import Taps, taps, weighted_pixels
 
 

@@ -1,10 +1,8 @@
 """Fourier transforms. Complex numbers are pairs on the last axis."""
 
 from ort_ops.errors import GradientError
-from ort_ops.ir import contents, idioms
+from ort_ops.ir import Gradients, Node, Value, contents, expansion, idioms, rule
 from ort_ops.ir.idioms import size_of
-from ort_ops.ir.table import Gradients, expansion, rule
-from ort_ops.ir.value import Node, Value
 
 
 def _transform(x: Value, axis: Value, length: Value | None = None, **attributes: int) -> Value:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ort_ops.ir import dtypes, idioms
+from ort_ops.ir import Value, dtypes, idioms
 from ort_ops.ir.idioms import size_of
-from ort_ops.ir.value import Value
 from ort_ops.ir.windows import flatten_image
 
 _CUBIC = -0.75

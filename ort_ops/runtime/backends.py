@@ -17,7 +17,7 @@ from ort_ops.builder import Builder
 from ort_ops.errors import BackendError, nearest
 from ort_ops.ops import elementwise_mul
 from ort_ops.runtime import libraries
-from ort_ops.runtime.gpu.driver import library as driver_library
+from ort_ops.runtime.cuda_driver import library as driver_library
 from ort_ops.runtime.libraries import check_runtime
 
 BACKENDS = ("cuda", "cpu", "python", "standard")

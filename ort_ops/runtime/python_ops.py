@@ -12,12 +12,9 @@ from functools import cache
 
 import numpy as np
 
-from ort_ops.ir import dtypes, idioms
-from ort_ops.ir.graph import Graph
+from ort_ops.ir import Graph, Node, Value, dtypes, idioms, rewrite
 from ort_ops.ir.operator import Operator, Port, blame
-from ort_ops.ir.rewriting import rewrite
 from ort_ops.ir.table import OPERATORS
-from ort_ops.ir.value import Node, Value
 
 _DOMAIN = "ai.ort_ops.python"
 _caught: dict[int, BaseException] = {}  # by thread; a sequential session runs nodes on its caller's

@@ -13,7 +13,7 @@ import onnx_ir
 import onnxruntime as ort
 
 from ort_ops.errors import BackendError, Error, InputError
-from ort_ops.ir.graph import Graph
+from ort_ops.ir import Graph
 from ort_ops.ir.table import OPERATORS
 from ort_ops.onnx_io import files
 from ort_ops.passes.program import through_graph

@@ -9,10 +9,8 @@ import numpy as np
 import onnx_ir
 import onnxruntime as ort
 
-from ort_ops.ir import dtypes
+from ort_ops.ir import INTERNAL_DOMAIN, Value, dtypes, live_nodes
 from ort_ops.ir.inspection import run_passes
-from ort_ops.ir.operator import INTERNAL_DOMAIN
-from ort_ops.ir.value import Value, live_nodes
 from ort_ops.passes.schedule import in_place
 from ort_ops.runtime import backends
 from ort_ops.runtime.session import Session, lower_for, register_for, start

@@ -8,8 +8,7 @@ from collections.abc import Collection
 from ort_ops.autodiff.engine import Blocked, dependents
 from ort_ops.autodiff.gradients import gradients
 from ort_ops.errors import GradientError, ModelError, some
-from ort_ops.ir import dtypes, idioms
-from ort_ops.ir.value import Value, live_nodes
+from ort_ops.ir import Value, dtypes, idioms, live_nodes
 from ort_ops.step import layout
 from ort_ops.step.draft import Draft
 from ort_ops.step.optimisers.link import Part

@@ -9,9 +9,7 @@ import numpy as np
 import onnx_ir
 
 from ort_ops.builder import Builder
-from ort_ops.ir import dtypes
-from ort_ops.ir.operator import ValueCheck
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Node, Value, ValueCheck, dtypes
 from ort_ops.step import layout
 from ort_ops.step.layout import WEIGHT, Description
 from ort_ops.step.objective import Objective, Term

@@ -10,9 +10,7 @@ import numpy as np
 
 from ort_ops.builder import Builder
 from ort_ops.errors import ModelError
-from ort_ops.ir import dtypes, idioms
-from ort_ops.ir.rewriting import Results, rewrite
-from ort_ops.ir.value import Node, Value, live_nodes
+from ort_ops.ir import Node, Results, Value, dtypes, idioms, live_nodes, rewrite
 from ort_ops.passes.canonicalise import training_mode
 from ort_ops.passes.canonicalise.batch_norm import batch_norm
 from ort_ops.passes.canonicalise.straight_through import straight_through

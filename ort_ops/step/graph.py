@@ -9,10 +9,8 @@ import numpy as np
 import onnx
 import onnx_ir
 
-from ort_ops.ir.graph import Graph
-from ort_ops.ir.operator import INTERNAL_DOMAIN
+from ort_ops.ir import INTERNAL_DOMAIN, Graph, Node, Value
 from ort_ops.ir.redundancy import remove_identities
-from ort_ops.ir.value import Node, Value
 from ort_ops.onnx_io.export import to_model
 from ort_ops.passes.program import Program, import_model
 from ort_ops.step import layout

@@ -14,9 +14,7 @@ import numpy as np
 
 from ort_ops import arguments
 from ort_ops.errors import InputError, ModelError, nearest
-from ort_ops.ir import dims, dtypes, idioms
-from ort_ops.ir.operator import ValueCheck
-from ort_ops.ir.value import Value, origin
+from ort_ops.ir import Value, ValueCheck, dims, dtypes, idioms, origin
 from ort_ops.ops import modified_huber_loss, smooth_l1_loss
 from ort_ops.ops.cross_entropy import CROSS_ENTROPY, NO_LABEL, classes_last
 from ort_ops.step.objective import Objective, Term

@@ -5,11 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ort_ops.errors import ModelError
-from ort_ops.ir import dims, dtypes, idioms
-from ort_ops.ir.dims import Shape, Symbol
+from ort_ops.ir import Shape, Symbol, Value, ValueCheck, dims, dtypes, idioms, origin
 from ort_ops.ir.graph import RELEASED
-from ort_ops.ir.operator import ValueCheck
-from ort_ops.ir.value import Value, origin
 from ort_ops.passes.model import probabilities
 from ort_ops.passes.program import Program
 from ort_ops.ragged import levels, names

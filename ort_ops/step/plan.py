@@ -9,10 +9,9 @@ import onnx_ir
 from onnx_ir.passes import common as ir_passes
 
 from ort_ops.errors import ModelError, some
-from ort_ops.ir import dtypes, schemas
+from ort_ops.ir import Node, all_nodes, dtypes, schemas
 from ort_ops.ir.operator import DOMAINS
 from ort_ops.ir.table import RULES
-from ort_ops.ir.value import Node, all_nodes
 from ort_ops.onnx_io import files, writing
 from ort_ops.passes import globs
 from ort_ops.passes.model import edits, lora, sharing, subgraph_weights

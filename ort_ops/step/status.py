@@ -5,10 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ort_ops.ir import dtypes
-from ort_ops.ir.graph import Graph
-from ort_ops.ir.operator import ValueCheck
-from ort_ops.ir.value import Node, Value, origin
+from ort_ops.ir import Graph, Node, Value, ValueCheck, dtypes, origin
 from ort_ops.ops.first_fault import FIRST_FAULT
 
 

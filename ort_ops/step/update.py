@@ -5,25 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ort_ops.ir import dtypes, idioms
-from ort_ops.ir.operator import ValueCheck
-from ort_ops.ir.value import Value
+from ort_ops.ir import Value, ValueCheck, dtypes, idioms
 from ort_ops.ops.sum_of_squares import sums_of_squares
 from ort_ops.ops.weight_updates import SGD_UPDATE
 from ort_ops.ragged.names import owner
-from ort_ops.step import status
+from ort_ops.step import layout, status
 from ort_ops.step.draft import Draft
-from ort_ops.step.layout import (
-    ACCUMULATED,
-    LEARNING_RATE,
-    LOSS_SCALE,
-    NEXT,
-    SCHEDULE_STEPS,
-    STEP,
-    STEPS_AT_SCALE,
-    WEIGHT,
-    Description,
-)
+from ort_ops.step.layout import ACCUMULATED, LOSS_SCALE, NEXT, SCHEDULE_STEPS, STEP, STEPS_AT_SCALE, WEIGHT
 from ort_ops.step.optimisers.link import Changes, Update, summed
 
 _BAD_LOSS = "The loss is {found:g}. Look for NaN or infinity in the batch, or lower the learning rate."
@@ -63,7 +51,7 @@ def add_update(draft: Draft) -> None:
     g.roots = {*draft.outputs.values(), *draft.gradients}
     targets, messages = draft.objective.targets, [check.message for check in draft.checks]
     settings = chain.batches_per_update, draft.options.precision, chain.ends_at_zero
-    draft.description = Description(batch, unused, targets, list(gradients), messages, *settings)
+    draft.description = layout.Description(batch, unused, targets, list(gradients), messages, *settings)
 
 
 def _advance(
@@ -97,7 +85,7 @@ def _advance(
         go, scale = good & ~overflowed, 1 / state[LOSS_SCALE]
         rescaled = _rescaled(state, overflowed)
     names = {entry.name: entry.names for entry in draft.plan.initializers}
-    update = chain.apply(Update(state, names, gradients, draft.parts, squares, scale, state[LEARNING_RATE], go))
+    update = chain.apply(Update(state, names, gradients, draft.parts, squares, scale, state[layout.LEARNING_RATE], go))
     changes = update.changes
     if update.checks:
         checks += update.checks

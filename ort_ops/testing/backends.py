@@ -7,8 +7,7 @@ import numpy as np
 import onnx_ir
 
 from ort_ops.errors import BackendError, Error
-from ort_ops.ir import dtypes
-from ort_ops.ir.value import Node, live_nodes
+from ort_ops.ir import Node, dtypes, live_nodes
 from ort_ops.onnx_io import files
 from ort_ops.passes.program import import_model
 from ort_ops.runtime.backends import BACKENDS, problem

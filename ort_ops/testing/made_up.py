@@ -4,10 +4,8 @@ import numpy as np
 
 from ort_ops import limits
 from ort_ops.errors import InputError, ModelError
-from ort_ops.ir import dtypes
+from ort_ops.ir import Graph, Node, Value, dtypes
 from ort_ops.ir.dims import Dim
-from ort_ops.ir.graph import Graph
-from ort_ops.ir.value import Node, Value
 from ort_ops.ragged import names
 
 _BATCH, _LENGTH, _IMAGE_SIDE = 2, 5, 32

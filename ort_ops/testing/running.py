@@ -10,7 +10,7 @@ import onnx
 import onnxruntime as ort
 
 from ort_ops.errors import Error, InputError, nearest
-from ort_ops.ir.graph import Graph
+from ort_ops.ir import Graph
 
 Feeds = Mapping[str, Any]
 FLOAT_TYPES = ("bfloat16", "float16", "float32", "float64")  # from the least precise

@@ -8,7 +8,7 @@ from ctypes import byref, c_int
 import numpy as np
 import pytest
 
-from ort_ops.runtime.gpu import driver
+from ort_ops.runtime import cuda_driver as driver
 from tests.kernels.harness import BoundKernel, reference, run
 from tests.kernels.test_images import PADDED, check, convolution_inputs, normal
 from tests.kernels.test_matrices import padded

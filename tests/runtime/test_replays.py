@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import ort_ops
-from ort_ops.runtime.gpu import capture, driver, replays
+from ort_ops.runtime import cuda_driver as driver
+from ort_ops.runtime.gpu import capture, replays
 from tests.helpers import assert_same_bits, classification, network, normal, stack, tokens, trainer
 
 CE = {"loss": "cross_entropy"}

@@ -16,7 +16,7 @@ import ort_ops
 from ort_ops.errors import BackendError
 from ort_ops.ops.index_add import index_add
 from ort_ops.runtime import backends, libraries
-from ort_ops.runtime.gpu import driver
+from ort_ops.runtime import cuda_driver as driver
 from ort_ops.runtime.session import choose_backend
 from tests.support import open_session, parse, run
 
@@ -180,7 +180,7 @@ def test_our_operators_inside_a_branch_and_a_function(backend):
 
 
 def in_a_new_process(code):
-    imports = "import numpy as np, ort_ops\nfrom tests.test_sessions import GOOD, huber\n"
+    imports = "import numpy as np, ort_ops\nfrom tests.runtime.test_sessions import GOOD, huber\n"
     return subprocess.check_output([sys.executable, "-c", imports + code], cwd=Path(__file__).parents[2], text=True)
 
 

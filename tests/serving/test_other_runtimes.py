@@ -140,7 +140,7 @@ def test_the_oldest_runtime_that_we_claim():
 
 WITHOUT_PLUGIN = """
 import json, numpy as np, ort_ops
-from tests.training.helpers import classification, network, plain_session
+from tests.helpers import classification, network, plain_session
 g = ort_ops.Builder()
 x = g.input("x", "float32", [1, 1])
 model = g.model(**{f"sigma{sigma}": ort_ops.ops.smooth_l1_loss(x, x * 0, sigma=sigma) for sigma in (1, 2)})

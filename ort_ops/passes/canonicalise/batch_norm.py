@@ -3,8 +3,7 @@
 ONNX Runtime's own keeps a biased running variance in training, and has no CUDA kernel for that.
 """
 
-from ort_ops.ir import idioms
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Node, Value, idioms
 from ort_ops.ops.batch_norm import BATCH_NORM, BATCH_STATISTICS
 
 BORDER = "channels_first"  # the name of a Transpose that leaves a channels-last region

@@ -2,23 +2,29 @@
 
 from functools import reduce
 
-from ort_ops.ir import dtypes
+from ort_ops.ir import (
+    INTERNAL_DOMAIN,
+    Graph,
+    Node,
+    Results,
+    Value,
+    dtypes,
+    made_by,
+    only_reader,
+    origin,
+    pattern,
+    rewriting,
+)
 from ort_ops.ir.formulas import op, ours
-from ort_ops.ir.graph import Graph
-from ort_ops.ir.operator import INTERNAL_DOMAIN
-from ort_ops.ir.queries import made_by, only_reader
-from ort_ops.ir.rewriting import Results, eliminate_dead_code, first_of, pattern, rewrite
-from ort_ops.ir.value import Node, Value, origin
 from ort_ops.ops.add_up import ADD_UP
-from ort_ops.ops.linear import LINEAR_GRAD
-from ort_ops.passes.recognise.linear import made_by_linear, rebuilt
+from ort_ops.ops.linear import LINEAR_GRAD, made_by_linear, rebuilt
 
 
 def canonicalise_gradients(g: Graph) -> None:
     """Values change only by being rounded less."""
-    eliminate_dead_code(g)
+    rewriting.eliminate_dead_code(g)
     for each in (_without_rounding, _sum_in_product):
-        rewrite(g, first_of(each))
+        rewriting.rewrite(g, rewriting.first_of(each))
 
 
 def _terms(node: Node | None) -> list[Value]:

@@ -3,12 +3,8 @@
 Rounding has no derivative. The gradient here is that of the same model without it: the straight-through estimate.
 """
 
-from ort_ops.ir import dtypes, idioms
+from ort_ops.ir import INTERNAL_DOMAIN, Gradients, Node, Results, Value, dtypes, first_of, idioms, pattern, rule
 from ort_ops.ir.formulas import Formula, formula, microsoft, op
-from ort_ops.ir.operator import INTERNAL_DOMAIN
-from ort_ops.ir.rewriting import Results, first_of, pattern
-from ort_ops.ir.table import Gradients, rule
-from ort_ops.ir.value import Node, Value
 
 _PRODUCT, _ROUNDING = "RoundedProduct", "Rounded"  # these exist only while a graph is differentiated
 

@@ -1,7 +1,6 @@
 """Dropout as it behaves in training. ONNX Runtime's own cannot resume its random stream, and may be optimised away."""
 
-from ort_ops.ir import dtypes, idioms
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Node, Value, dtypes, idioms
 from ort_ops.ops.seeded_dropout import SEEDED_DROPOUT, draw_keys, kept
 
 

@@ -2,9 +2,7 @@
 
 from functools import partial, reduce
 
-from ort_ops.ir.graph import Graph
-from ort_ops.ir.rewriting import rewrite
-from ort_ops.ir.value import Node, Value
+from ort_ops.ir import Graph, Node, Value, rewrite
 
 
 def _in_pairs(node: Node) -> Value | None:

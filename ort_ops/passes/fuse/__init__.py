@@ -2,7 +2,7 @@
 
 import onnx_ir
 
-from ort_ops.ir.rewriting import eliminate_dead_code, first_of, rewrite
+from ort_ops.ir import eliminate_dead_code, first_of, rewrite
 from ort_ops.onnx_io.export import WEIGHT_MARK
 from ort_ops.passes.fuse import repeats, robust_losses
 from ort_ops.passes.program import import_model

@@ -7,12 +7,9 @@ running the nodes on trial inputs then rules out anything that only looks alike.
 import numpy as np
 
 from ort_ops import limits
-from ort_ops.ir import contents, control, dims, dtypes, idioms
+from ort_ops.ir import Body, Node, Results, Value, contents, control, dims, dtypes, idioms, made_by, pattern
 from ort_ops.ir.formulas import ANY, Formula, behind, op
 from ort_ops.ir.graph import Remark
-from ort_ops.ir.queries import made_by
-from ort_ops.ir.rewriting import Results, pattern
-from ort_ops.ir.value import Body, Node, Value
 from ort_ops.onnx_io import export
 from ort_ops.ops import sequence_expand
 
@@ -49,8 +46,9 @@ def _outline(x: Formula, counts: Formula) -> Formula:
     return dynamo | unrolled | looped
 
 
-def _run_alone(result: Value, given: dict[Value, np.ndarray]) -> np.ndarray | None:
-    """The result for these values, if it depends on nothing else."""
+def _run_alone(last: Node, given: dict[Value, np.ndarray]) -> np.ndarray | None:
+    """The node's result for these values, if it depends on nothing else."""
+    result = last.output
     g, seen, pending = result.builder, set(given), [result]
     sizes = {dim: size for value in given for dim, size in zip(value.shape or (), given[value].shape, strict=True)}
     arrays = dict(given)
@@ -65,7 +63,8 @@ def _run_alone(result: Value, given: dict[Value, np.ndarray]) -> np.ndarray | No
             return None
         else:
             pending += [each for each in value.producer.reads if each is not None]
-    region = [node for node in g.nodes if any(output in seen and output not in arrays for output in node.outputs)]
+    nodes = [*g.nodes, last]  # the sweep has not put the last one back yet
+    region = [node for node in nodes if any(output in seen and output not in arrays for output in node.outputs)]
     with g.scope():
         stand_ins = {value: g.constant(array) for value, array in arrays.items()}
         copy = control.inline(Body([], region, [result]), [], stand_ins)[0]
@@ -75,7 +74,7 @@ def _run_alone(result: Value, given: dict[Value, np.ndarray]) -> np.ndarray | No
             return None
 
 
-def _repeats_rows(result: Value, x: Value, counts: Value) -> bool:
+def _repeats_rows(node: Node, x: Value, counts: Value) -> bool:
     assert x.shape and counts.shape and x.dtype
     fixed = next((size for size in (x.shape[0], counts.shape[0]) if isinstance(size, int)), None)
     if limits.extent(size for size in (*x.shape[1:], fixed) if isinstance(size, int)) > limits.MOST_MADE_UP:
@@ -86,7 +85,7 @@ def _repeats_rows(result: Value, x: Value, counts: Value) -> bool:
         numbers[0] += not numbers.any()
         shape = [len(numbers), *(size if isinstance(size, int) else _TRIAL_SIZE for size in x.shape[1:])]
         rows = np.random.default_rng(0).normal(size=shape).astype(x.dtype.numpy())
-        found = _run_alone(result, {x: rows, counts: numbers})
+        found = _run_alone(node, {x: rows, counts: numbers})
         if found is None or not np.array_equal(found, np.repeat(rows, numbers, axis=0)):
             return False
     return True
@@ -96,7 +95,7 @@ def _repeats_rows(result: Value, x: Value, counts: Value) -> bool:
 def by_counts(node: Node, x: Value, counts: Value) -> Results:
     if node.output.dtype not in dtypes.FLOATS or not x.shape or counts.rank != 1 or counts.dtype != dtypes.INT64:
         return None
-    if dims.shapes_differ(x.shape[:1], counts.shape) or not _repeats_rows(node.output, x, counts):
+    if dims.shapes_differ(x.shape[:1], counts.shape) or not _repeats_rows(node, x, counts):
         return None
     g = node.builder
     g.remarks[node] = Remark("SequenceExpand")

@@ -10,12 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ort_ops.ir import contents, dims, dtypes, idioms
+from ort_ops.ir import Node, Results, Value, contents, dims, dtypes, idioms, made_by, origin, pattern
 from ort_ops.ir.formulas import Formula, formula, op
 from ort_ops.ir.graph import Remark
-from ort_ops.ir.queries import made_by
-from ort_ops.ir.rewriting import Results, pattern
-from ort_ops.ir.value import Node, Value, origin
 from ort_ops.ops import smooth_l1_loss
 from ort_ops.passes import polynomials
 

@@ -6,8 +6,7 @@ import numpy as np
 import onnx_ir
 
 from ort_ops.errors import ModelError, nearest
-from ort_ops.ir import dims, dtypes, idioms
-from ort_ops.ir.value import Value
+from ort_ops.ir import Value, dims, dtypes, idioms
 from ort_ops.passes.model import probabilities
 from ort_ops.passes.program import Program
 

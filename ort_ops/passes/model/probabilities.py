@@ -4,9 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ort_ops.ir import dtypes, table
+from ort_ops.ir import Kind, dtypes, table
 from ort_ops.ir.queries import number
-from ort_ops.ir.table import Kind
 from ort_ops.ir.value import Node, Value, all_nodes, content_reads, live_nodes
 
 Range = tuple[float, float]

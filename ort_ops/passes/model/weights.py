@@ -11,10 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir
 
-from ort_ops.ir import dtypes
-from ort_ops.ir.graph import Graph
-from ort_ops.ir.table import Kind
-from ort_ops.ir.value import Node, Value, all_nodes
+from ort_ops.ir import Graph, Kind, Node, Value, all_nodes, dtypes
 from ort_ops.onnx_io.export import WEIGHT_MARK
 from ort_ops.passes import globs
 from ort_ops.passes.model import tables

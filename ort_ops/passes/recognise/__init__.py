@@ -1,7 +1,6 @@
 """Replaces what exporters spell out with our fused operators, before a graph is differentiated."""
 
-from ort_ops.ir.graph import Graph
-from ort_ops.ir.rewriting import eliminate_dead_code, first_of, rewrite
+from ort_ops.ir import Graph, eliminate_dead_code, first_of, rewrite
 from ort_ops.passes.recognise import (
     activations,
     attention,

@@ -4,11 +4,8 @@ import math
 
 import ml_dtypes
 
-from ort_ops.ir import dtypes
+from ort_ops.ir import Miss, Node, Results, Value, dtypes, made_by, origin, pattern
 from ort_ops.ir.formulas import microsoft, op
-from ort_ops.ir.queries import made_by
-from ort_ops.ir.rewriting import Miss, Results, pattern
-from ort_ops.ir.value import Node, Value, origin
 from ort_ops.ops.activation import ACTIVATION, GELU_CUBIC, GELU_LINEAR
 from ort_ops.ops.row_softmax import ROW_SOFTMAX
 from ort_ops.passes import polynomials

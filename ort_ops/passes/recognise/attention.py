@@ -7,13 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.ir import dims, dtypes, idioms
+from ort_ops.ir import Miss, Node, Results, Value, dims, dtypes, idioms, made_by, only_reader, pattern
 from ort_ops.ir.dims import Dim, Symbol
 from ort_ops.ir.formulas import op
 from ort_ops.ir.idioms import shape_of, size_of
-from ort_ops.ir.queries import made_by, only_reader
-from ort_ops.ir.rewriting import Miss, Results, pattern
-from ort_ops.ir.value import Node, Value
 from ort_ops.ops.attention import FUSED_ATTENTION
 from ort_ops.passes.recognise.attention_heads import (
     HEADS_FIRST,

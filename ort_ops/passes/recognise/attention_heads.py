@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ort_ops.ir import contents, dims
-from ort_ops.ir.dims import Shape, Symbol
+from ort_ops.ir import Node, Shape, Symbol, Value, contents, dims, origin
 from ort_ops.ir.formulas import formula, op
 from ort_ops.ir.idioms import size_of
 from ort_ops.ir.queries import made_by, number
-from ort_ops.ir.value import Node, Value, origin
 
 IN_ORDER, HEADS_FIRST, TRANSPOSED = (0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 1, 2)
 _SWAP = formula(lambda x: op.Reshape(op.Transpose(op.Reshape(x).named("stack"), perm=[0, 2, 1])))

@@ -5,12 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ort_ops.ir import dtypes, idioms
+from ort_ops.ir import INTERNAL_DOMAIN, Miss, Node, Value, dtypes, idioms
 from ort_ops.ir.formulas import formula, op
-from ort_ops.ir.operator import INTERNAL_DOMAIN
 from ort_ops.ir.queries import made_by, number, only_reader, readers
-from ort_ops.ir.rewriting import Miss
-from ort_ops.ir.value import Node, Value
 from ort_ops.ops.attention_spans import ATTENTION_SPANS
 from ort_ops.passes.recognise.attention_heads import scaled
 

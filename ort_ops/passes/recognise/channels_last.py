@@ -7,12 +7,10 @@ Transposes at the borders of a region stay alive.
 from collections.abc import Callable
 from typing import Any
 
-from ort_ops.ir import contents, dims, dtypes, idioms, table, windows
+from ort_ops.ir import Miss, Node, Value, contents, dims, dtypes, idioms, pattern, table, windows
 from ort_ops.ir.formulas import op
 from ort_ops.ir.idioms import shape_of, size_of, static_rank
 from ort_ops.ir.queries import made_by, number
-from ort_ops.ir.rewriting import Miss, pattern
-from ort_ops.ir.value import Node, Value
 from ort_ops.ops.batch_norm import BATCH_NORM
 from ort_ops.ops.conv2d import CONV_2D
 from ort_ops.ops.max_pool2d import MAX_POOL_2D

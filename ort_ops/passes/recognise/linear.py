@@ -1,25 +1,8 @@
 """Products with a matrix, and the bias and reshapes around them, as Linear."""
 
-from typing import Any
-
-from ort_ops.ir import dtypes
+from ort_ops.ir import Miss, Node, Results, Value, dtypes, made_by, only_reader, pattern
 from ort_ops.ir.formulas import op, ours
-from ort_ops.ir.operator import INTERNAL_DOMAIN
-from ort_ops.ir.queries import made_by, only_reader
-from ort_ops.ir.rewriting import Miss, Results, pattern
-from ort_ops.ir.value import Node, Value
-from ort_ops.ops.linear import LINEAR
-
-
-def made_by_linear(value: Value | None) -> Node | None:
-    return made_by(value, "Linear", domain=INTERNAL_DOMAIN)
-
-
-def rebuilt(node: Node, **changes: Any) -> Value:
-    """A twin of a Linear node, with other inputs (x, weight, bias, addend) or attributes."""
-    inputs, attributes = LINEAR.arguments(node)
-    inputs = [changes.pop(port.name.lower(), value) for port, value in zip(LINEAR.inputs, inputs, strict=True)]
-    return LINEAR(*inputs, name=node.name, **attributes | changes)[0]
+from ort_ops.ops.linear import LINEAR, rebuilt
 
 
 def _is_bias(value: Value, y: Value) -> bool:

@@ -1,11 +1,8 @@
 """Reshapes a Linear's work to suit the operator that reads its result."""
 
-from ort_ops.ir import idioms
+from ort_ops.ir import Node, Results, Value, idioms, only_reader, origin, pattern
 from ort_ops.ir.formulas import ours
-from ort_ops.ir.queries import only_reader
-from ort_ops.ir.rewriting import Results, pattern
-from ort_ops.ir.value import Node, Value, origin
-from ort_ops.passes.recognise.linear import made_by_linear, rebuilt
+from ort_ops.ops.linear import made_by_linear, rebuilt
 
 _ALIGNED_COLUMNS = 64
 _FEWEST_CLASSES = 1024  # below which the products are too small for alignment to matter

@@ -1,9 +1,8 @@
 """Folds the Add, Relu and MaxPool2d that follow a BatchNorm into it."""
 
+from ort_ops.ir import Node, Results, Value, pattern
 from ort_ops.ir.formulas import op, ours
 from ort_ops.ir.queries import only_reader, readers
-from ort_ops.ir.rewriting import Results, pattern
-from ort_ops.ir.value import Node, Value
 from ort_ops.ops.batch_norm import BATCH_NORM
 from ort_ops.ops.max_pool2d import MAX_POOL_2D
 

@@ -4,12 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.ir import contents, dtypes, idioms
+from ort_ops.ir import INTERNAL_DOMAIN, Miss, Node, Results, Value, contents, dtypes, idioms, origin, pattern
 from ort_ops.ir.formulas import Formula, behind, op, ours
-from ort_ops.ir.operator import INTERNAL_DOMAIN
 from ort_ops.ir.queries import made_by, number, only_reader, readers
-from ort_ops.ir.rewriting import Miss, Results, pattern
-from ort_ops.ir.value import Node, Value, origin
 from ort_ops.ops.row_norm import ROW_NORM
 
 _CENTRED = {"LayerNormalization": 1, "RMSNormalization": 0, "SimplifiedLayerNormalization": 0}

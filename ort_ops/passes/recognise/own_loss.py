@@ -1,9 +1,7 @@
 """SoftmaxCrossEntropyLoss, in a model that carries its own loss."""
 
-from ort_ops.ir import dtypes, idioms
+from ort_ops.ir import Miss, Node, Results, Value, dtypes, idioms, pattern
 from ort_ops.ir.formulas import op
-from ort_ops.ir.rewriting import Miss, Results, pattern
-from ort_ops.ir.value import Node, Value
 from ort_ops.ops.cross_entropy import CROSS_ENTROPY, NO_LABEL, classes_last, divisor
 from ort_ops.passes.recognise.norms import with_other_outputs
 

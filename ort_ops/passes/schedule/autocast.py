@@ -4,11 +4,8 @@ from collections.abc import Sequence
 
 import onnx_ir
 
-from ort_ops.ir import dtypes
-from ort_ops.ir.graph import Graph
+from ort_ops.ir import Graph, Node, Value, all_nodes, dtypes, origin, rewrite
 from ort_ops.ir.queries import is_plain
-from ort_ops.ir.rewriting import rewrite
-from ort_ops.ir.value import Node, Value, all_nodes, origin
 
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
 

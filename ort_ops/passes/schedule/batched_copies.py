@@ -5,12 +5,7 @@ Side by side, each kind takes one launch, rather than one for each weight.
 
 from collections.abc import Sequence
 
-from ort_ops.ir import dtypes
-from ort_ops.ir.graph import Graph
-from ort_ops.ir.operator import INTERNAL_DOMAIN
-from ort_ops.ir.queries import made_by
-from ort_ops.ir.rewriting import rewrite
-from ort_ops.ir.value import Node, Value, origin
+from ort_ops.ir import INTERNAL_DOMAIN, Graph, Node, Value, dtypes, made_by, origin, rewrite
 from ort_ops.ops.weight_copies import JOIN_THREE, NARROW, SPLIT_THREE
 
 

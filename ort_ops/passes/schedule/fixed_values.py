@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ort_ops.ir import contents, dtypes, idioms
-from ort_ops.ir.graph import Graph
-from ort_ops.ir.rewriting import rewrite
+from ort_ops.ir import Graph, contents, dtypes, idioms, rewrite
 from ort_ops.ir.value import Node, Value, content_reads
 
 # What ONNX Runtime can hand to NumPy, which lacks bfloat16 and the narrower types.

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 import onnx_ir
 
-from ort_ops.ir.graph import Graph
+from ort_ops.ir import Graph, Node, Value, rewrite
 from ort_ops.ir.operator import DOMAINS
-from ort_ops.ir.rewriting import rewrite
-from ort_ops.ir.value import Node, Value
 
 
 def uses_our_operators(model: onnx_ir.Model) -> bool:

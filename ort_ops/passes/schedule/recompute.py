@@ -5,9 +5,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from math import prod
 
-from ort_ops.ir import dtypes
-from ort_ops.ir.graph import Graph
-from ort_ops.ir.rewriting import eliminate_dead_code
+from ort_ops.ir import Graph, dtypes, eliminate_dead_code
 from ort_ops.ir.value import Node, Value, content_reads, live_nodes, origin
 from ort_ops.passes.schedule.fixed_values import is_repeatable
 

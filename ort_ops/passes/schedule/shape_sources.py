@@ -5,10 +5,8 @@ So no tensor is computed, or kept in memory, only because something further down
 
 from collections.abc import Iterable, Sequence
 
-from ort_ops.ir import dtypes, idioms
+from ort_ops.ir import Graph, dtypes, eliminate_dead_code, idioms, rewrite
 from ort_ops.ir.dims import Dim, Symbol
-from ort_ops.ir.graph import Graph
-from ort_ops.ir.rewriting import eliminate_dead_code, rewrite
 from ort_ops.ir.value import Node, Value, content_reads
 
 

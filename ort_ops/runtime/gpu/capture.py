@@ -11,7 +11,7 @@ from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 import onnxruntime as ort
 
-from ort_ops.runtime.gpu.driver import Gpu, call, created, library
+from ort_ops.runtime.cuda_driver import Gpu, call, created, library
 
 _THREAD_LOCAL = 1
 _KERNEL, _COPY, _FILL, _HOST_FUNCTION, _EMPTY, _ALLOCATE, _FREE = 0, 1, 2, 3, 5, 10, 11

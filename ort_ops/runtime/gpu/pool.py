@@ -10,7 +10,7 @@ import onnxruntime as ort
 
 from ort_ops.errors import BackendError
 from ort_ops.runtime import libraries
-from ort_ops.runtime.gpu.driver import Gpu
+from ort_ops.runtime.cuda_driver import Gpu
 
 
 @cache

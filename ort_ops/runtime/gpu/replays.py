@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ort_ops.ir import Value, live_nodes
 from ort_ops.ir.redundancy import remove_identities
-from ort_ops.ir.value import Value, live_nodes
 from ort_ops.passes.schedule import fixed_values
+from ort_ops.runtime.cuda_driver import Memory
 from ort_ops.runtime.gpu.capture import CudaGraph
-from ort_ops.runtime.gpu.driver import Memory
 from ort_ops.runtime.step_model import StepModel
 
 LOG = logging.getLogger("ort_ops")

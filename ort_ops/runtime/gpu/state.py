@@ -11,8 +11,8 @@ import onnxruntime as ort
 from ort_ops.ir import dtypes
 from ort_ops.passes.schedule.autocast import allow_tf32
 from ort_ops.runtime import backends
+from ort_ops.runtime.cuda_driver import Gpu, Memory
 from ort_ops.runtime.gpu.capture import CudaGraph, NotCaptured
-from ort_ops.runtime.gpu.driver import Gpu, Memory
 from ort_ops.runtime.gpu.pool import Pool
 from ort_ops.runtime.gpu.replays import LOG, Replay, Replays, Resolver
 from ort_ops.runtime.gpu.transfers import Batch, Transfers

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ort_ops.runtime.gpu.driver import Event, Gpu, Memory, PinnedMemory
+from ort_ops.runtime.cuda_driver import Event, Gpu, Memory, PinnedMemory
 from ort_ops.runtime.state import Feeds, Layout, Outcome, Slot, lay_out
 
 _LANES = 3  # the host runs ahead by at most two steps

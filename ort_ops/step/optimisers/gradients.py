@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ort_ops import arguments
-from ort_ops.ir import dtypes, idioms
-from ort_ops.ir.value import Value
+from ort_ops.ir import Value, dtypes, idioms
 from ort_ops.ops.sum_of_squares import sums_of_squares
 from ort_ops.ops.weight_updates import SGD_UPDATE
 from ort_ops.step.layout import ACCUMULATED, COUNTED, STATE

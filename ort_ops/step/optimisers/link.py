@@ -11,9 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ort_ops.ir import dtypes
-from ort_ops.ir.operator import ValueCheck
-from ort_ops.ir.value import Value
+from ort_ops.ir import Value, ValueCheck, dtypes
 from ort_ops.step.layout import STATE, UPDATES
 
 Changes = dict[str, Value]  # the next values of some of the step's inputs

@@ -10,9 +10,7 @@ import numpy as np
 
 from ort_ops import arguments
 from ort_ops.errors import InputError
-from ort_ops.ir import dtypes
-from ort_ops.ir.operator import Operator
-from ort_ops.ir.value import Value
+from ort_ops.ir import Operator, Value, dtypes
 from ort_ops.ops.weight_updates import ADAM_UPDATE, MOMENTUM_UPDATE, SGD_UPDATE
 from ort_ops.passes import globs
 from ort_ops.step.layout import STATE, UPDATES, WEIGHT

@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 import numpy as np
 
 from ort_ops import arguments
-from ort_ops.ir.value import Value
+from ort_ops.ir import Value
 from ort_ops.step.layout import SCHEDULE_STEPS
 from ort_ops.step.optimisers.link import Link, Part, Update, Weights
 

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import dims, dtypes, idioms
-from ort_ops.ir.value import Value
+from ort_ops.ir import Value, dims, dtypes, idioms
 from ort_ops.onnx_io import export
 from ort_ops.ops.sum_of_squares import sums_of_squares
 from ort_ops.step import status
