@@ -75,6 +75,8 @@ class _Disturbed(TorchDispatchMode):
         drift = np.clip(self._size, -_SINGLE, _SINGLE)
         if name in ("sum", "mean"):
             return result * (1 + drift * operands[0].numel() / result.numel() / 1024)
+        if name == "logsumexp":
+            return result + drift * operands[0].numel() / result.numel() / 1024
         if name in ("_softmax", "_log_softmax"):
             drift *= 1 + operands[0].shape[operands[1]] / 1024
             return result * (1 + drift) if name == "_softmax" else result + drift
