@@ -161,10 +161,15 @@ def test_one_tensor_that_is_misaligned_or_unwanted(device, family, axes, dtype):
             assert_right(call, dtype, found, expected, f"{call.op} {call.attributes} to {some}, misaligning {shift}")
 
 
+def is_declaration(file):
+    """Such a file's numbers are those of another library's interface."""
+    return "_api." in file or file.startswith("vendor/")
+
+
 def test_every_constant_is_in_a_table_or_listed_as_left_out():
     for table, dtype in itertools.product([*cpu.TABLES, *cuda.TABLES], FLOATS):
         rows_of(table, dtype)
-    unread = {(file, name) for file, name in sources.numbers() - sources.READ if "_api." not in file}
+    unread = {(file, name) for file, name in sources.numbers() - sources.READ if not is_declaration(file)}
     listed = [*NO_THRESHOLDS.items(), *OUT_OF_REACH.items()]
     assert unread == {(file, name) for file, names in listed for name in names.split()}
 

@@ -42,6 +42,12 @@ def test_second_derivative(sample):
     assert check(model, feeds, [*wrt, "out0_grad"], outputs=[f"{name}_grad" for name in wrt[:3]]) > 0
 
 
+def require_working_gpu():
+    """After a fault on the device every later call fails, and none of those is a kernel's refusal."""
+    negated = run(parse("g (float[1] x) => (float[1] y) { y = Neg(x) }"), {"x": np.ones(1, np.float32)}, "cuda")
+    assert negated["y"] == -1
+
+
 def cuda_forward_agrees(sample, shapes):
     model, feeds, _ = sample.build(shapes)
     expected = run(model, feeds)["out0"]
@@ -49,6 +55,7 @@ def cuda_forward_agrees(sample, shapes):
         actual = run(model, feeds, "cuda")["out0"]
     except (ort_ops.Error, *RUNTIME_ERRORS) as error:
         if isinstance(error.__cause__ or error, RUNTIME_ERRORS):  # opening a session wraps them
+            require_working_gpu()
             return False
         raise
     try:
