@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import onnx_ir
@@ -10,7 +11,7 @@ from ort_ops import arguments
 from ort_ops.autodiff.containers import is_sequence, unflatten
 from ort_ops.autodiff.gradients import gradients, or_zeros, seed_input
 from ort_ops.data import labels
-from ort_ops.errors import ModelError
+from ort_ops.errors import InputError, ModelError
 from ort_ops.onnx_io import files, writing
 from ort_ops.onnx_io.overloads import FIRST_RUNTIME_WITH_OVERLOADS
 from ort_ops.passes import fuse as fusing
@@ -24,6 +25,7 @@ from ort_ops.runtime.libraries import runtime_version
 from ort_ops.step.options import Options
 from ort_ops.step.pipeline import build_step
 from ort_ops.step.plan import make_plan
+from ort_ops.web.file import web_step
 
 
 def _load(model: files.ModelSource, path: files.Destination | None, overwrite: bool) -> onnx_ir.Model:
@@ -97,18 +99,26 @@ def fuse(
     return files.deliver(fused, path)
 
 
-def training_model(model: files.ModelSource, *, path: files.Destination | None = None, **options: Any) -> Any:
+def training_model(
+    model: files.ModelSource, *, path: files.Destination | None = None, runtime: str = "native", **options: Any
+) -> Any:
     """One training step as a model: (weights, state, batch) to (loss, status, next weights, next state).
 
     `loss` is required: a name, an object from `ort_ops.losses`, a function, or None if `output` is the loss.
     The other options are `output`, `optimizer`, `lr`, `trainable`, `frozen`, `seed`, `lora`, `dropout`,
     `batch_norm`, `split`, `tie`, `precision` and `recompute`. Returns a ModelProto, or writes the model to `path`.
+    With `runtime="web"` it is the step that the npm package opens, which suits Java and other bindings too.
     """
+    if runtime not in ("native", "web"):
+        raise InputError(f"runtime is {runtime!r}, but must be 'native' or 'web'.")
     chosen = Options.of(options)
     plan = make_plan(model, chosen)
     if path is not None:
         writing.check_destination(path, plan.sources)
     plan.warn()
+    if runtime == "web":
+        file = web_step(plan, chosen)
+        return file if path is None else writing.write_bytes(Path(path), file.SerializeToString())
     step, state = build_step(plan, chosen)
     linked = step.linked(plan.model, state)
     if runtime_version() < FIRST_RUNTIME_WITH_OVERLOADS:

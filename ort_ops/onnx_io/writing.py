@@ -72,11 +72,15 @@ def reporting(path: Path) -> Iterator[None]:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     """Replace a file in one step."""
     staged = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     with reporting(path):
         try:
-            staged.write_text(text, encoding="utf-8")
+            staged.write_bytes(content)
             sync(staged)
             staged.replace(path)
         finally:

@@ -9,7 +9,7 @@ from ort_ops.errors import InputError
 from ort_ops.ir import Gradients, Node, Value, define, dtypes, idioms, rule
 from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank
 
-_PRIME = 2**31 - 1  # squares of residues fit int64
+PRIME = 2**31 - 1  # squares of residues fit int64
 _KEYS = 4
 _KEY_LIMIT = 2**29  # leaves room for 2^31 positions before the first square overflows
 
@@ -26,7 +26,7 @@ def _random_integers(positions: Any, step: Any, keys: Sequence[int], mod: Callab
         """A polynomial of high degree modulo a prime, whose values at consecutive integers look independent."""
         x = x + by[0]
         for index in range(1, _KEYS):
-            x = mod(x * x + by[index], _PRIME)
+            x = mod(x * x + by[index], PRIME)
         return x
 
     return scramble(positions, mod(scramble(step, np.array(keys, np.int64).reshape(_KEYS, _KEYS)), _KEY_LIMIT))
@@ -35,7 +35,7 @@ def _random_integers(positions: Any, step: Any, keys: Sequence[int], mod: Callab
 def kept(like: Value, step: Value, ratio: Value, keys: Sequence[int]) -> Value:
     """The mask, in standard operators."""
     drawn = _random_integers(idioms.positions(like), step, keys, like.builder.Mod)
-    return drawn >= (ratio * _PRIME).astype(dtypes.INT64)
+    return drawn >= ((ratio * PRIME).astype(dtypes.INT64) if ratio.known is None else int(ratio.known.item() * PRIME))
 
 
 def _check(x: Any, step: Any, ratio: Any, keys: Sequence[int]) -> None:
@@ -47,7 +47,7 @@ def _check(x: Any, step: Any, ratio: Any, keys: Sequence[int]) -> None:
 
 def _reference(x: np.ndarray, step: np.ndarray, ratio: np.ndarray, keys: Sequence[int]) -> list[np.ndarray]:
     drawn = _random_integers(np.arange(x.size).reshape(x.shape), step, keys, np.mod)
-    return [x * ((drawn >= int(ratio * _PRIME)) / (1 - ratio) if ratio < 1 else 0)]
+    return [x * ((drawn >= int(ratio * PRIME)) / (1 - ratio) if ratio < 1 else 0)]
 
 
 def _decompose(x: Value, step: Value, ratio: Value, keys: Sequence[int]) -> list[Value]:

@@ -105,3 +105,9 @@ def keep_for_evaluation(draft: Draft) -> None:
         **{f"output/{index}": idioms.widen(value) for index, value in enumerate(draft.objective.outputs)},
     }
     g.roots = {*draft.outputs.values(), *(each for check in draft.checks for each in check.vectors)}
+
+
+def keep_for_prediction(draft: Draft) -> None:
+    draft.outputs = {f"output/{name}": value for name, value in draft.plan.program.outputs.items()}
+    draft.checks = list(status.node_checks(live_nodes(draft.g.nodes, draft.outputs.values())[0]))
+    draft.g.roots = {*draft.outputs.values(), *(each for check in draft.checks for each in check.vectors)}

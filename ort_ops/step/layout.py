@@ -16,6 +16,7 @@ LEARNING_RATE, SCHEDULE_STEPS = f"{STATE}learning_rate", f"{STATE}schedule_steps
 ACCUMULATED, COUNTED = f"{STATE}accumulated", f"{STATE}counted"
 LOSS_SCALE, STEPS_AT_SCALE = f"{STATE}loss_scale", f"{STATE}steps_at_scale"
 _VERSION_KEY, _DESCRIPTION_KEY = "ort_ops.format_version", "ort_ops.step"
+MANIFEST_KEY = "ort_ops.web"  # in a step for other runtimes, in place of those two
 
 
 def is_state(name: str | None) -> bool:
@@ -23,7 +24,7 @@ def is_state(name: str | None) -> bool:
 
 
 def is_step(metadata: Mapping[str, str]) -> bool:
-    return _DESCRIPTION_KEY in metadata
+    return _DESCRIPTION_KEY in metadata or MANIFEST_KEY in metadata
 
 
 @dataclass(frozen=True)

@@ -60,12 +60,30 @@ def build_evaluation(
     model: onnx_ir.Model, options: Options, state: Collection[str], live_norms: bool = False
 ) -> StepGraph:
     """The loss in inference mode, on the step's weights. `live_norms` leaves BatchNormalization as the step has it."""
+    draft = _in_inference_mode(
+        model, options, state, live_norms, {"loss": forward.add_loss, "roots": forward.keep_for_evaluation}
+    )
+    description = Description(*draft.settle_batch(), draft.objective.targets, [], [c.message for c in draft.checks])
+    outputs = {"status": status.combine(draft.g, draft.checks), **draft.outputs}
+    return StepGraph.of(draft.plan.program, outputs, description)
+
+
+def build_prediction(model: onnx_ir.Model, options: Options, state: Collection[str]) -> StepGraph:
+    """The model's own outputs in inference mode, on the step's weights, as `output/<name>`."""
+    draft = _in_inference_mode(model, options, state, False, {"roots": forward.keep_for_prediction})
+    description = Description(*draft.settle_batch(), [], [], [c.message for c in draft.checks])
+    outputs = {"status": status.combine(draft.g, draft.checks), **draft.outputs}
+    return StepGraph.of(draft.plan.program, outputs, description)
+
+
+def _in_inference_mode(
+    model: onnx_ir.Model, options: Options, state: Collection[str], live_norms: bool, ending: Pipeline
+) -> Draft:
     draft = Draft(Plan(model, import_model(model), [], []), options)
     g = draft.g
     passes: Pipeline = {
         "inference-mode": lambda draft: forward.enter_inference_mode(draft, state if live_norms else ()),
-        "loss": forward.add_loss,
-        "roots": forward.keep_for_evaluation,
+        **ending,
         "weights": lambda draft: draft.hold_as_state([v for v in g.initializers if f"{WEIGHT}{v.name}" in state]),
         "cse": lambda draft: eliminate_common_subexpressions(g),
         "variadic": lambda draft: split_variadic(g),
@@ -73,5 +91,4 @@ def build_evaluation(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # building the step gave them already
         run_passes(passes, draft, g)
-    description = Description(*draft.settle_batch(), draft.objective.targets, [], [c.message for c in draft.checks])
-    return StepGraph.of(draft.plan.program, {"status": status.combine(g, draft.checks), **draft.outputs}, description)
+    return draft

@@ -92,6 +92,13 @@ class Stepper:
         with self.lock:
             self.state.write(name, np.asarray(array))
 
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        with self.lock, interrupts.postponed():
+            for name, array in state.items():
+                self.state.write(name, array)
+            self._queue = StepQueue(self.description, self.scalar(layout.STEP), self.lock)
+            self._seeks_scale &= not self.steps
+
     def prepare(self, batch: Any) -> Prepared:
         """Check a batch and start its upload. Only the latest one can be launched."""
         try:

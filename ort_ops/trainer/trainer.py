@@ -26,7 +26,7 @@ from ort_ops.step import layout
 from ort_ops.step.options import Options
 from ort_ops.step.pipeline import build_evaluation, build_step
 from ort_ops.step.plan import make_plan
-from ort_ops.trainer import checkpoint, loop, observers
+from ort_ops.trainer import checkpoint, exchange, loop, observers
 from ort_ops.trainer import metrics as measuring
 from ort_ops.trainer.history import History
 from ort_ops.trainer.run import Run
@@ -221,6 +221,19 @@ class Trainer:
         stored = self._run.model.graph.initializers
         tensors = {name: value.const_value for name, value in stored.items() if value.const_value is not None}
         return {name: a.astype(tensors[name].dtype.numpy(), copy=False) for name, a in self._stepper.weights().items()}
+
+    def state(self) -> dict[str, np.ndarray]:
+        """Copies of the weights and the optimiser's state, by their names in a step file."""
+        return self._stepper.read()
+
+    def load_state(self, state: exchange.StateSource) -> None:
+        """Go on from a state: a dict such as `state` gives, or a safetensors file or its bytes, from any binding.
+
+        If it holds only the `weight/` entries, the optimiser keeps its own state. A bad one changes nothing.
+        """
+        with self._stepper.lock:
+            self._refuse_during_fit()
+            self._stepper.restore(exchange.checked(state, self._stepper.read()))
 
     def export(
         self, path: files.Destination | None = None, *, overwrite: bool = False, merge: bool | None = None

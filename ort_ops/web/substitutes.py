@@ -1,0 +1,101 @@
+"""Stands in for the operators that WebGPU lacks, or that are slow on a CPU.
+
+ONNX Runtime would run the former on the CPU, and copy their operands there and back.
+"""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ort_ops.ir import Node, Value, dtypes, idioms, made_by, origin, pattern
+from ort_ops.ir.formulas import op
+from ort_ops.ops.seeded_dropout import PRIME
+from ort_ops.web.integers import INT32, is_small
+
+_UINT32 = dtypes.DataType.UINT32
+
+
+def _is_product(x: Value, sums: int = 2) -> bool:
+    """Whether a layer's gradient made this. An infinity in it is then a fault, wherever it stands."""
+    while node := made_by(x, "Reshape", "Slice", "Pad", "Transpose"):
+        x = node.input(0)
+    if sums and (node := made_by(x, "Add")):
+        return any(_is_product(node.input(index), sums - 1) for index in (0, 1))
+    return made_by(x, "Conv", "ConvTranspose", "Gemm", "MatMul") is not None
+
+
+@pattern("Relu", lambda test, x: op.Where(op.LessOrEqual(test, 0), 0, x))
+def _where_positive(node: Node, test: Value, x: Value) -> Value | None:
+    if x.dtype != dtypes.FLOAT or x.shape is None or x.rank != node.output.rank:
+        return None
+    if origin(test) is origin(x):
+        return x.builder.Relu(x)
+    return x * (test > 0).astype(x) if _is_product(x) else None
+
+
+@pattern("dropout's hash", lambda x, key: op.Mod(x * x + key, PRIME))
+def _square_modulo_prime(node: Node, x: Value, key: Value) -> Value | None:
+    """By halves of 16 bits, in uint32, where 2^31 counts as 1. Products wrap around, and differences undo that."""
+    if node.output.name is not None:  # a model's own operands may have any size
+        return None
+    g = x.builder
+
+    def reduced(below_two_primes: Value) -> Value:
+        return g.Min(below_two_primes, below_two_primes - PRIME)
+
+    x, key = (each.astype(INT32).astype(_UINT32) for each in (x, key))
+    high = x / 2**16
+    low = x - high * 2**16
+    cross = high * low
+    total = reduced(high * high * 2 + (cross * 2**17 - cross / 2**14 * PRIME))
+    return reduced(reduced(total + reduced(low * low)) + key).astype(INT32).astype(dtypes.INT64)
+
+
+@pattern("Mod", op.Mod(fmod=0))
+def _remainder(node: Node) -> Value | None:
+    if node.output.dtype not in (INT32, dtypes.INT64) or node.output.name is not None:
+        return None
+    x, by = node.input(0), node.input(1)
+    rest = x - x / by * by
+    return rest + by * (((rest < 0) & (by > 0)).astype(by) + ((rest > 0) & (by < 0)).astype(by))
+
+
+@pattern("Or", op.Or())
+def _or(node: Node) -> Value:
+    return ~(~node.input(0) & ~node.input(1))
+
+
+@pattern("Sum", op.Sum())
+def _sum(node: Node) -> Value:
+    return reduce(Value.__add__, (node.input(index) for index in range(len(node.inputs))))
+
+
+@pattern("Sign", op.Sign())
+def _sign(node: Node) -> Value:
+    x = node.input(0)
+    return (x > 0).astype(x) - (x < 0).astype(x)
+
+
+@pattern("LogSoftmax", op.LogSoftmax())
+def _log_softmax(node: Node) -> Value:
+    g, x, axis = node.builder, node.input(0), node.attribute("axis")
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - g.Log(g.Exp(shifted).sum(axis, keepdims=True))
+
+
+@pattern("Size", op.Size())
+def _size(node: Node) -> Value:
+    return idioms.scalar(idioms.product(idioms.shape_of(node.input(0))))
+
+
+@pattern("ConstantOfShape", op.ConstantOfShape())
+def _filled(node: Node) -> Value | None:
+    if is_small(node.output):
+        return None
+    given: Any = node.attribute("value")
+    value = np.zeros((), np.float32) if given is None else given.numpy().reshape(())
+    return node.builder.Expand(value, node.input(0))
+
+
+PATTERNS = [_where_positive, _square_modulo_prime, _remainder, _or, _sum, _sign, _log_softmax, _size, _filled]
