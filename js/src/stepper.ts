@@ -43,7 +43,9 @@ export class Stepper {
     this.refuseIfReleased();
     let session = this.sessions.get(name);
     if (session) return session;
-    const onGpu = this.options.executionProviders?.some((x) => (typeof x === "string" ? x : x.name) === "webgpu");
+    const providers = (this.options.executionProviders ?? []).map((x) => (typeof x === "string" ? x : x.name));
+    // onnxruntime-node has WebGPU too, but cannot read a tensor back that it left there.
+    const onGpu = providers.includes("webgpu") && !this.ort.env.versions.node;
     const staying = onGpu && name === "step" ? this.file.manifest.state.filter(({ shape }) => sizeOf(shape)) : [];
     const options: SessionOptions = { logSeverityLevel: 4, ...this.options };
     delete options.preferredOutputLocation;

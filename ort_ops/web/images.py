@@ -13,12 +13,19 @@ from ort_ops.ops import batch_norm as norm
 from ort_ops.ops.conv2d import CONV_2D, CONV_2D_GRAD
 from ort_ops.ops.image_windows import SPACING, TO_FIRST, TO_LAST, Spacing, as_planes
 from ort_ops.ops.max_pool2d import MAX_POOL_2D, MAX_POOL_2D_GRAD
+from ort_ops.web.wide_convolution import Pointwise, wide_convolution
 
 _THIN = 16  # fewer channels than this leave a matrix product's vectors half empty
 
 
 def _spacing(attributes: dict[str, Any]) -> Spacing:
     return Spacing(**{name: attributes[name] for name in SPACING})
+
+
+def _wide(x: Value, w: Value, attributes: dict[str, Any]) -> Pointwise | None:
+    if attributes["channels_first"]:
+        return None
+    return wide_convolution(idioms.widen(x), w, _spacing(attributes), attributes["group"])
 
 
 def _like(node: Node, *results: Value) -> list[Value]:
@@ -37,6 +44,8 @@ def _thin_kernel_gradient(geometry: Windows, x: Value, dy: Value, w: Value, grou
 @pattern("convolution", ours.Conv2d())
 def convolution(node: Node) -> Results:
     x, attributes = node.input(0), CONV_2D.arguments(node)[1]
+    if wide := _wide(x, node.input(1), attributes):
+        return _like(node, wide.output())
     planes = idioms.widen(x) if attributes["channels_first"] else as_planes(x)
     y = node.builder.Conv(planes, node.input(1), group=attributes["group"], **asdict(_spacing(attributes)))
     return _like(node, y.transpose(*TO_LAST))
@@ -45,6 +54,8 @@ def convolution(node: Node) -> Results:
 @pattern("convolution", ours.Conv2dGrad())
 def convolution_gradient(node: Node) -> Results:
     dy, x, w, attributes = as_planes(node.input(0)), node.input(1), node.input(2), CONV_2D_GRAD.arguments(node)[1]
+    if wide := _wide(x, w, attributes):
+        return _like(node, *wide.gradients(idioms.widen(node.input(0))))
     x, group = idioms.widen(x) if attributes["channels_first"] else as_planes(x), attributes["group"]
     geometry = _spacing(attributes).windows(shape_of(x, 2), shape_of(w, 2))
     d_x = geometry.spread(dy, w, group)

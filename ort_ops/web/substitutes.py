@@ -18,7 +18,7 @@ _UINT32 = dtypes.DataType.UINT32
 
 def _is_product(x: Value, sums: int = 2) -> bool:
     """Whether a layer's gradient made this. An infinity in it is then a fault, wherever it stands."""
-    while node := made_by(x, "Reshape", "Slice", "Pad", "Transpose"):
+    while node := made_by(x, "Reshape", "Slice", "Pad", "Transpose", "Gather"):
         x = node.input(0)
     if sums and (node := made_by(x, "Add")):
         return any(_is_product(node.input(index), sums - 1) for index in (0, 1))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from ort_ops.ir import Node, Results, Value, dtypes, made_by, pattern
+from ort_ops.ir import Node, Results, Value, dtypes, idioms, made_by, pattern
 from ort_ops.ir.formulas import behind, ours
 from ort_ops.ir.queries import number
 
@@ -53,8 +53,11 @@ def ungated_update(node: Node) -> Results:
     if (joined := made_by(scalars, "Concat")) is None:
         return None
     settings = (each if (known := number(each)) is None else known for each in joined.inputs[1:])
-    held = (x.astype(dtypes.wide(tensors[0].dtype)) for x in tensors)
-    return _FORMULAS[node.op_type](*held, *(x.reshape() if isinstance(x, Value) else x for x in settings))
+    # ONNX Runtime goes through a tensor whose last size is 1 entry by entry, if the other operand is a scalar.
+    weight = tensors[0]
+    held = (x.reshape(-1) for x in tensors) if weight.shape and weight.shape[-1] == 1 else tensors
+    after = _FORMULAS[node.op_type](*held, *(x.reshape() if isinstance(x, Value) else x for x in settings))
+    return [idioms.reshape_like(x, weight) for x in after]
 
 
 @pattern("sum of squares", ours.SumOfSquares())
