@@ -73,8 +73,6 @@ def pooling(node: Node) -> Results:
     y, flat = g.node("MaxPool", [keys], window, 2).outputs
     found = (y > np.finfo(np.float32).min).astype(dtypes.INT64)
     places = ((flat + 1) * found - 1).reshape(-1)
-    if not node.outputs[1].uses and not node.outputs[2].uses:
-        y = g.MaxPool(keys, **window)
     chosen = reshape_like(g.GatherElements(as_planes(x).reshape(-1), places), y)
     y, chosen = (each.transpose(*TO_LAST).astype(x) for each in (g.Relu(y) if attributes["relu"] else y, chosen))
     return [y, reshape_like(places, y).astype(node.outputs[1]), chosen]

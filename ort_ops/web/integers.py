@@ -34,7 +34,7 @@ class _Narrowing:
 
     def _is_size(self, value: Value) -> bool:
         value = origin(value)
-        return value in self._sizes or (value.known is not None and value.dtype == dtypes.INT64)
+        return value in self._sizes or (value.known is not None and all(x is not None for x in value.known.flat))
 
     def _fits(self, value: Value) -> bool:
         value = origin(value)
@@ -50,7 +50,8 @@ class _Narrowing:
             return False
         if node.is_a("Cast"):
             source = node.input(0).dtype
-            return source is not None and np.can_cast(source.numpy(), np.int32)
+            is_our_index = source == dtypes.FLOAT and value.name is None
+            return is_our_index or (source is not None and np.can_cast(source.numpy(), np.int32))
         return node.is_a(*_GIVE_POSITIONS) and (value is not node.output or not node.is_a("TopK"))
 
     def _positions(self, node: Node) -> list[int]:
@@ -61,8 +62,12 @@ class _Narrowing:
 
     def __call__(self, node: Node) -> Results:
         given = [value for value in node.inputs if value is not None]
+        if node.is_a("Shape") and (cast := made_by(given[0], "Cast")) and given[0].dtype == dtypes.INT64:
+            sizes = self._g.op("Shape", cast.input(0), **node.attributes)
+            self._sizes.add(sizes)
+            return sizes
         if node.traits.kind is Kind.SIZE or (
-            all(self._is_size(value) or value.known is not None for value in given)
+            all(map(self._is_size, given))
             and (is_small(node.output) or ((node.output.rank or 0) <= 1 and not node.is_a("Range", "Expand", "Tile")))
         ):
             self._sizes.update(node.outputs)
@@ -84,7 +89,7 @@ class _Narrowing:
 def narrow(value: Value) -> Value:
     """An int64 value as int32."""
     cast = made_by(value, "Cast")
-    if cast is not None and cast.input(0).dtype in (INT32, dtypes.BOOL):
+    if cast is not None and cast.input(0).dtype in (INT32, dtypes.BOOL, dtypes.FLOAT):
         return cast.input(0).astype(INT32)
     return value.builder.node("Cast", [value], {"to": int(INT32)}).output
 

@@ -35,9 +35,10 @@ def portable(step: StepGraph) -> StepGraph:
         "float32": use_float32,
         "channels-first": _sweep(*channels_first.PATTERNS),
         "early-shapes": read_shapes_early,
+        "cse": eliminate_common_subexpressions,
         "substitutes": _sweep(*substitutes.PATTERNS, in_bodies=True),
         "int32": lambda g: outputs.update(use_int32(g, outputs, counters)),
-        "cse": eliminate_common_subexpressions,
+        "last-cse": eliminate_common_subexpressions,
     }
     run_passes(passes, g, g)
     return replace(step, outputs=outputs)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.ir import Node, Value, dtypes, idioms, made_by, origin, pattern
+from ort_ops.ir import Node, Results, Value, dtypes, idioms, made_by, origin, pattern, windows
 from ort_ops.ir.formulas import op
 from ort_ops.ops.seeded_dropout import PRIME
 from ort_ops.web.integers import INT32, is_small
@@ -50,6 +50,25 @@ def _square_modulo_prime(node: Node, x: Value, key: Value) -> Value | None:
     cross = high * low
     total = reduced(high * high * 2 + (cross * 2**17 - cross / 2**14 * PRIME))
     return reduced(reduced(total + reduced(low * low)) + key).astype(INT32).astype(dtypes.INT64)
+
+
+@pattern("MaxPool", op.MaxPool(storage_order=0))
+def _pooling_indices(node: Node) -> Results:
+    """The first tap of each window that sees its maximum."""
+    g, x = node.builder, node.input(0)
+    if len(node.outputs) < 2 or x.dtype != dtypes.FLOAT:
+        return None
+    y = g.node("MaxPool", [x], node.attributes, name=node.name).output
+    if not node.outputs[1].uses and node.outputs[1] not in g.roots and not g.is_in_body:
+        return [y]
+    geometry = windows.of_node(node, x, y, g.vector(node.attribute("kernel_shape")))
+    table, area = geometry.positions(), idioms.product(geometry.image)
+    pixels, maxima = (g.Flatten(each, axis=2).transpose(1, 0) for each in (x, y))
+    padding = idioms.full(g.vector(1, idioms.size_of(pixels, 1)), -np.inf, x)
+    is_maximum = g.Concat(pixels, padding, axis=0)[table].equal(maxima)
+    from_end = g.Max((is_maximum.astype(dtypes.INT64) * (area - table)[:, :, None]).max(0), 1).transpose(1, 0)
+    ends = (idioms.arange(idioms.size_of(pixels, 1))[:, None] + 1) * area
+    return [y, idioms.reshape_like(ends - from_end, y)]
 
 
 @pattern("Mod", op.Mod(fmod=0))
@@ -98,4 +117,15 @@ def _filled(node: Node) -> Value | None:
     return node.builder.Expand(value, node.input(0))
 
 
-PATTERNS = [_where_positive, _square_modulo_prime, _remainder, _or, _sum, _sign, _log_softmax, _size, _filled]
+PATTERNS = [
+    _where_positive,
+    _square_modulo_prime,
+    _pooling_indices,
+    _remainder,
+    _or,
+    _sum,
+    _sign,
+    _log_softmax,
+    _size,
+    _filled,
+]

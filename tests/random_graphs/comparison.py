@@ -38,7 +38,7 @@ _ARITHMETIC = re.compile(
     r"(sigmoid|tanh)_backward|.*_loss.*|index_add|scatter_add|upsample_.*linear.*"
 )
 _SATURATING = ("cos", "erf", "sigmoid", "sin", "tanh")
-_RATE = 2.0**20  # so large that the old weight's rounding is nothing beside the gradient
+RATE = 2.0**20  # so large that the old weight's rounding is nothing beside the gradient
 _NOISE = torch.randn(4 * MOST_ELEMENTS, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 _STEPS_TO_REPLAY, _STEPS_TO_FIND_A_SCALE = 4, 17
 
@@ -97,8 +97,8 @@ def _in_float64(case, disturbance=contextlib.nullcontext()):  # noqa: B008
     }
 
 
-def _allowed(case, exact, pairs):
-    size, share = _ROUNDING[case.draft.dtype.name if case.precision == "float32" else case.precision]
+def _allowed(case, exact, rounding, pairs):
+    size, share = _ROUNDING[rounding]
     runs = [_in_float64(case, _Disturbed(sign * size, seed)) for seed in range(pairs) for sign in (1, -1)]
     allowed = {}
     for name, value in exact.items():
@@ -107,11 +107,11 @@ def _allowed(case, exact, pairs):
     return allowed
 
 
-def _options(case):
+def options_of(case):
     own = {"product": lambda y, target: y * target, "cross_entropy": ort_ops.losses.CrossEntropy(axis=-1)}
     return {
         "loss": own.get(case.loss, case.loss),
-        "optimizer": ort_ops.optim.SGD(_RATE),
+        "optimizer": ort_ops.optim.SGD(RATE),
         "trainable": [leaf.name for leaf in case.trained],
         "batch_norm": "train" if case.draft.live_batch_norm else "frozen",
         "precision": case.precision,
@@ -120,7 +120,7 @@ def _options(case):
 
 
 def _optimised(case, backend):
-    one = ort_ops.Trainer(case.model, backend, threads=1 + len(case.draft.nodes) % 3, **_options(case))
+    one = ort_ops.Trainer(case.model, backend, threads=1 + len(case.draft.nodes) % 3, **options_of(case))
     state, before = one._stepper.state, one._stepper.weights()  # unlike one.weights(), not rounded to a half type
     for _ in range(_STEPS_TO_REPLAY if backend == "cuda" else 1):
         for name, array in before.items():
@@ -131,12 +131,12 @@ def _optimised(case, backend):
             if state.read("state/updates") > updates:
                 break
     changes = {name: before[name].astype(np.float64) - after for name, after in one._stepper.weights().items()}
-    return {"loss": np.array(loss)} | {leaf.name: changes.get(leaf.name, 0) / _RATE for leaf in case.trained}
+    return {"loss": np.array(loss)} | {leaf.name: changes.get(leaf.name, 0) / RATE for leaf in case.trained}
 
 
 def _plain(case, graph_optimisers, providers=None):
     """Each node's own gradient rule, with no pattern, no pass and no kernel of ours."""
-    options = Options(**_options(case))
+    options = Options(**options_of(case))
     draft = Draft(make_plan(case.model, options), options)
     forward.enter_training_mode(draft)
     forward.add_loss(draft)
@@ -168,6 +168,15 @@ def _faults(results, exact, allowed):
     ]
 
 
+def faults_of(case, results, rounding):
+    """Of results that were computed in the type `rounding`. Also the exact ones, and how far each may be off."""
+    exact = _in_float64(case)
+    allowed = _allowed(case, exact, rounding, pairs=1)
+    if _faults(results, exact, allowed):  # two runs can miss a kink, and are a rough measure
+        allowed = {name: 3 * each for name, each in _allowed(case, exact, rounding, pairs=12).items()}
+    return _faults(results, exact, allowed), exact, allowed
+
+
 def _plain_faults_on_the_gpu(case, exact, allowed):
     try:
         return _faults({"plain on the GPU": _plain(case, False, [backends.CUDA, backends.CPU])}, exact, allowed)
@@ -190,11 +199,9 @@ def judge(seed, backend, graph_optimisers=False):
                 results[way] = take_step(case)
         except Exception as error:  # each graph is valid, so a refusal is a fault too
             verdict.faults.append(f"{way}: {type(error).__name__}: {error}")
-    exact = _in_float64(case)
-    allowed = _allowed(case, exact, pairs=1)
-    if _faults(results, exact, allowed):  # two runs can miss a kink, and are a rough measure
-        allowed = {name: 3 * each for name, each in _allowed(case, exact, pairs=12).items()}
-    verdict.faults += _faults(results, exact, allowed)
+    rounding = case.draft.dtype.name if case.precision == "float32" else case.precision
+    faults, exact, allowed = faults_of(case, results, rounding)
+    verdict.faults += faults
     if backend == "cuda" and {fault.split(":")[0] for fault in verdict.faults} == {"optimised"}:
         runtimes = _plain_faults_on_the_gpu(case, exact, allowed)
         verdict.faults, verdict.is_the_runtimes = verdict.faults + runtimes, bool(runtimes)

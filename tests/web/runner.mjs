@@ -19,7 +19,7 @@ async function inNode(module) {
   };
 }
 
-async function onWebGpu() {
+async function onWebGpu(bundle) {
   const here = import.meta.dirname;
   const bundled = await build({
     entryPoints: [join(here, "scenarios.mjs")],
@@ -45,20 +45,29 @@ async function onWebGpu() {
   await page.goto(`http://127.0.0.1:${server.address().port}/`);
   return (job) => {
     folder = job.folder;
-    return page.evaluate(async ({ scenario, settings }) => {
-      const [ort, loaded] = [await import("/ort/ort.webgpu.bundle.min.mjs"), await import("/scenarios.mjs")];
-      const files = {
-        read: async (name) => (await fetch(`/job/${name}`, { cache: "no-store" })).arrayBuffer(),
-        write: (name, body) => fetch(`/job/${name}`, { method: "PUT", body }),
-      };
-      return loaded[scenario]({ ort, options: { executionProviders: ["webgpu"] }, files }, settings);
-    }, job);
+    return page.evaluate(
+      async ({ bundle, scenario, settings }) => {
+        const [ort, loaded] = [await import(`/ort/${bundle}.bundle.min.mjs`), await import("/scenarios.mjs")];
+        const files = {
+          read: async (name) => (await fetch(`/job/${name}`, { cache: "no-store" })).arrayBuffer(),
+          write: (name, body) => fetch(`/job/${name}`, { method: "PUT", body }),
+        };
+        return loaded[scenario]({ ort, options: { executionProviders: ["webgpu"] }, files }, settings);
+      },
+      { ...job, bundle },
+    );
   };
 }
 
 let browser;
-const runtime = process.argv[2];
-const run = await (runtime === "webgpu" ? onWebGpu() : inNode(`onnxruntime-${runtime === "node" ? "node" : "web"}`));
+const RUNTIMES = {
+  node: () => inNode("onnxruntime-node"),
+  wasm: () => inNode("onnxruntime-web"),
+  webgpu: () => onWebGpu("ort.webgpu"),
+  // The older WebGPU kernels, which an import of plain onnxruntime-web gives.
+  jsep: () => onWebGpu("ort"),
+};
+const run = await RUNTIMES[process.argv[2]]();
 for await (const line of createInterface({ input: process.stdin })) {
   console.log(JSON.stringify(await run(JSON.parse(line)).catch((error) => ({ error: error.stack }))));
 }

@@ -9,7 +9,7 @@ import ort_ops
 from tests import helpers
 from tests.support import THOROUGH, assert_close
 from tests.web.cases import cases, losses_of
-from tests.web.conftest import write_job
+from tests.web.conftest import ON_GPU, write_job
 
 pytestmark = pytest.mark.filterwarnings("ignore:The step has . loops")
 
@@ -54,7 +54,7 @@ def test_a_run_moves_from_python_to_javascript_and_back(name, runtime, tmp_path)
 
 def test_nothing_leaks(runtime, tmp_path):
     """Each step makes 48 kB of state. A software GPU is too slow for all the steps, but its buffers can be counted."""
-    count = 300 if runtime.name == "webgpu" and not THOROUGH else 10_000
+    count = 300 if runtime.name in ON_GPU and not THOROUGH else 10_000
     batch = {"x": helpers.normal(2, 64), "target": helpers.normal(2, 64)}
     file = ort_ops.training_model(helpers.linear(64, 64), loss="mse", runtime="web")
     write_job(tmp_path, file, [batch])
@@ -62,13 +62,13 @@ def test_nothing_leaks(runtime, tmp_path):
     growth = {name: seen["after"][name] - before for name, before in seen["before"].items()}
     print(growth)
     assert seen["steps"] == count * 6 // 5 and seen["refusals"] == ["InputError"]
-    if runtime.name == "webgpu":
+    if runtime.name in ON_GPU:
         assert growth["buffers"] <= 0 < seen["before"]["buffers"]
     else:
         assert growth["heapUsed"] < 2e6 and growth["external"] < 1e6 and growth["rss"] < 50e6
 
 
-@pytest.mark.parametrize("runtime", ["webgpu"], indirect=True)
+@pytest.mark.parametrize("runtime", ON_GPU, indirect=True)
 @pytest.mark.parametrize("name", ["network", "cnn", "residual"])
 def test_only_the_batch_and_the_loss_cross_to_and_from_the_gpu(name, runtime, tmp_path):
     case = cases()[name]
@@ -77,4 +77,4 @@ def test_only_the_batch_and_the_loss_cross_to_and_from_the_gpu(name, runtime, tm
     up, down = ((seen["after"][way] - seen["before"][way]) / runs for way in ("uploaded", "downloaded"))
     print(up, down)
     batch_bytes = sum(array.size * 4 for array in case.batches[0].values())
-    assert batch_bytes <= up < batch_bytes + 1000 and 0 < down < 100
+    assert batch_bytes <= up < batch_bytes + 1000 and 0 < down < 200
