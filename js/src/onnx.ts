@@ -3,12 +3,16 @@
 import { BinaryReader, BinaryWriter, WireType } from "@bufbuild/protobuf/wire";
 import { bytesOf, type HostTensor, joined } from "./arrays.js";
 
-export const MODEL = { graph: 7, metadata: 14, trainingInfo: 20 };
+export const MODEL = { irVersion: 1, graph: 7, opset: 8, metadata: 14, trainingInfo: 20 };
 export const TRAINING_INFO = { initialization: 1, algorithm: 2 };
-const GRAPH = { initializer: 5 };
+const OPSET = { version: 2 };
+const GRAPH = { node: 1, initializer: 5, input: 11, output: 12 };
+const NODE = { input: 1, output: 2, opType: 4 };
+const VALUE = { name: 1, type: 2 };
+const TYPE = { tensor: 1, element: 1 };
 const TENSOR = { dims: 1, dataType: 2, name: 8, rawData: 9 };
 const ENTRY = { key: 1, value: 2 };
-const FLOAT = 1;
+const [FLOAT, INT32] = [1, 6];
 
 interface Field {
   number: number;
@@ -79,5 +83,28 @@ export function completed(
     ...Object.entries(metadata).flatMap(([key, value]) =>
       nested(MODEL.metadata, [textField(ENTRY.key, key), textField(ENTRY.value, value)]),
     ),
+  ]);
+}
+
+/** A model of one ScatterElements node. */
+export function scatterModel(): Uint8Array {
+  const whole = (number: number, value: number) =>
+    new BinaryWriter().tag(number, WireType.Varint).int32(value).finish();
+  const declared = (number: number, name: string, type: number) =>
+    nested(number, [
+      textField(VALUE.name, name),
+      ...nested(VALUE.type, nested(TYPE.tensor, [whole(TYPE.element, type)])),
+    ]);
+  const inputs = ["data", "indices", "data"].map((name) => textField(NODE.input, name));
+  const graph = [
+    ...nested(GRAPH.node, [...inputs, textField(NODE.output, "output"), textField(NODE.opType, "ScatterElements")]),
+    ...declared(GRAPH.input, "data", FLOAT),
+    ...declared(GRAPH.input, "indices", INT32),
+    ...declared(GRAPH.output, "output", FLOAT),
+  ];
+  return joined([
+    whole(MODEL.irVersion, 8),
+    ...nested(MODEL.opset, [whole(OPSET.version, 18)]),
+    ...nested(MODEL.graph, graph),
   ]);
 }

@@ -4,12 +4,10 @@ import type { InferenceSession, Tensor } from "onnxruntime-common";
 import { fromBytes, type HostTensor, show, sizeOf } from "./arrays.js";
 import { checked, type Feeds, rowCount } from "./batches.js";
 import { BackendError, causeOf, InputError } from "./errors.js";
+import { type Runtime, refuseOldKernels, type SessionOptions, usesWebGpu } from "./runtime.js";
 import { explain } from "./status.js";
 import { type GraphName, NEXT, type StepFile } from "./step-file.js";
 
-/** The module onnxruntime-web or onnxruntime-node. */
-export type Runtime = Pick<typeof import("onnxruntime-common"), "InferenceSession" | "Tensor" | "env">;
-export type SessionOptions = InferenceSession.SessionOptions;
 type Results = Record<string, Tensor>;
 
 export const [STEP, LEARNING_RATE] = ["state/step", "state/learning_rate"];
@@ -43,9 +41,8 @@ export class Stepper {
     this.refuseIfReleased();
     let session = this.sessions.get(name);
     if (session) return session;
-    const providers = (this.options.executionProviders ?? []).map((x) => (typeof x === "string" ? x : x.name));
-    // onnxruntime-node has WebGPU too, but cannot read a tensor back that it left there.
-    const onGpu = providers.includes("webgpu") && !this.ort.env.versions.node;
+    const onGpu = usesWebGpu(this.ort, this.options);
+    if (onGpu && name === "step") await refuseOldKernels(this.ort, this.options);
     const staying = onGpu && name === "step" ? this.file.manifest.state.filter(({ shape }) => sizeOf(shape)) : [];
     const options: SessionOptions = { logSeverityLevel: 4, ...this.options };
     delete options.preferredOutputLocation;

@@ -2,12 +2,13 @@ import type { Tensor } from "onnxruntime-common";
 import { bytesOf, fromBytes, viewOf } from "./arrays.js";
 import { type Batch, byName, checked } from "./batches.js";
 import * as sources from "./data.js";
-import { BackendError, checkOptions, InputError, whole } from "./errors.js";
+import { checkOptions, InputError, whole } from "./errors.js";
 import * as exchange from "./exchange.js";
 import { fit, Progress, type Row } from "./loop.js";
 import { choose, evaluate, type Metrics } from "./metrics.js";
+import { checkRuntime, type Runtime, type SessionOptions } from "./runtime.js";
 import { OUTPUT, StepFile, WEIGHT } from "./step-file.js";
-import { LEARNING_RATE, type Runtime, type SessionOptions, Stepper } from "./stepper.js";
+import { LEARNING_RATE, Stepper } from "./stepper.js";
 import { inTurn } from "./turns.js";
 
 export interface EvaluateOptions {
@@ -56,15 +57,7 @@ export class Trainer {
 
   /** `bytes` is a file from `ort_ops.training_model(..., runtime="web")`. `options` go to ONNX Runtime. */
   static async open(ort: Runtime, bytes: Uint8Array | ArrayBuffer, options: SessionOptions = {}): Promise<Trainer> {
-    if (!ort?.InferenceSession) {
-      throw new InputError("The first argument must be the module onnxruntime-web or onnxruntime-node.");
-    }
-    if (ort.env.wasm?.proxy) {
-      throw new BackendError("ort.env.wasm.proxy takes the state away from the Trainer. Train in your own worker.");
-    }
-    if (options.enableGraphCapture) {
-      throw new BackendError("enableGraphCapture needs fixed buffers, but each step makes new ones. Leave it out.");
-    }
+    checkRuntime(ort, options);
     const [file, state] = StepFile.read(viewOf(bytes, "The step file"));
     const stepper = new Stepper(ort, file, options);
     stepper.write(state);

@@ -37,6 +37,7 @@ def portable(step: StepGraph) -> StepGraph:
         "early-shapes": read_shapes_early,
         "cse": eliminate_common_subexpressions,
         "substitutes": _sweep(*substitutes.PATTERNS, in_bodies=True),
+        "and": _sweep(substitutes.broadcasting_and, in_bodies=True),  # the sweep before it makes some
         "int32": lambda g: outputs.update(use_int32(g, outputs, counters)),
         "last-cse": eliminate_common_subexpressions,
     }

@@ -80,6 +80,24 @@ def _remainder(node: Node) -> Value | None:
     return rest + by * (((rest < 0) & (by > 0)).astype(by) + ((rest > 0) & (by < 0)).astype(by))
 
 
+@pattern("ConvTranspose", op.ConvTranspose())
+def _several_channels_to_one(node: Node) -> Value | None:
+    """WebGPU's kernel is wrong for such groups, which the gradient of a depthwise Conv with a multiplier has."""
+    g, w, groups = node.builder, node.input(1), node.attribute("group")
+    if groups == 1 or w.shape is None or w.shape[1] != 1 or not isinstance(w.shape[0], int) or w.shape[0] == groups:
+        return None
+    each = g.node("ConvTranspose", node.inputs[:2], {**node.attributes, "group": w.shape[0]}, name=node.name).output
+    y = each.reshape(idioms.size_of(each, 0), groups, w.shape[0] // groups, idioms.shape_of(each, 2)).sum(2)
+    return y if (bias := node.optional(2)) is None else y + bias.reshape(groups, *[1] * (len(w.shape) - 2))
+
+
+@pattern("And", op.And())
+def broadcasting_and(node: Node) -> Value | None:
+    """WebGPU's kernel is wrong when it broadcasts some shapes."""
+    a, b = node.input(0), node.input(1)
+    return None if a.shape is not None and a.shape == b.shape else a.astype(INT32) * b.astype(INT32) > 0
+
+
 @pattern("Or", op.Or())
 def _or(node: Node) -> Value:
     return ~(~node.input(0) & ~node.input(1))
@@ -121,6 +139,7 @@ PATTERNS = [
     _where_positive,
     _square_modulo_prime,
     _pooling_indices,
+    _several_channels_to_one,
     _remainder,
     _or,
     _sum,

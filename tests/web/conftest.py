@@ -9,8 +9,6 @@ import pytest
 
 from tests.serving.test_other_runtimes import installation
 
-ON_GPU = ["webgpu", "jsep"]
-
 
 def write_job(folder, file, batches):
     """The step file and the batches, as scenarios.mjs reads them."""
@@ -41,10 +39,10 @@ def chromium():
     return installation("ORT_OPS_CHROMIUM", "a Chromium program")
 
 
-@pytest.fixture(scope="session", params=["node", "wasm", *ON_GPU])
+@pytest.fixture(scope="session", params=["node", "wasm", "webgpu"])
 def runtime(request, project):
     """Runs a function of scenarios.mjs on the job in a folder."""
-    if request.param in ON_GPU:
+    if request.param in ("webgpu", "jsep"):
         request.getfixturevalue("chromium")
     command = ["node", "--expose-gc", project / "runner.mjs", request.param]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as node:

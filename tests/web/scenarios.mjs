@@ -1,7 +1,13 @@
 // What the tests ask of a runtime. Each function gets the runtime and a job's files, and returns what it saw.
 import { Trainer } from "ort-ops";
 
-const ARRAYS = { float32: Float32Array, float64: Float64Array, int32: Int32Array, int64: BigInt64Array };
+const ARRAYS = {
+  float32: Float32Array,
+  float64: Float64Array,
+  int32: Int32Array,
+  int64: BigInt64Array,
+  bool: Uint8Array,
+};
 
 export async function batchesOf(ort, files) {
   const [listed, batches] = [JSON.parse(new TextDecoder().decode(await files.read("batches.json"))), []];
