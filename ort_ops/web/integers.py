@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ort_ops.ir import Graph, Kind, Node, Results, Value, contents, dtypes, made_by, origin, rewrite, schemas
+from ort_ops.ir import Graph, Kind, Node, Results, Value, contents, dtypes, idioms, made_by, origin, rewrite, schemas
 
 INT32 = dtypes.DataType.INT32
 _LIMITS = np.iinfo(np.int32)
@@ -63,7 +63,7 @@ class _Narrowing:
     def __call__(self, node: Node) -> Results:
         given = [value for value in node.inputs if value is not None]
         if node.is_a("Shape") and (cast := made_by(given[0], "Cast")) and given[0].dtype == dtypes.INT64:
-            sizes = self._g.op("Shape", cast.input(0), **node.attributes)
+            sizes = idioms.shape_of(cast.input(0), node.attribute("start"), node.attribute("end"))
             self._sizes.add(sizes)
             return sizes
         if node.traits.kind is Kind.SIZE or (
