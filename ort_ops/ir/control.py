@@ -130,7 +130,7 @@ def inline(body: Body, inputs: Sequence[Value], replaced: Mapping[Value, Value] 
             copy = node.builder.node(
                 node.op_type, operands, attributes, len(node.outputs), domain=node.domain, name=node.name, strict=False
             )
-        copy.blank = node.blank
+        copy.blank, copy.is_imported = node.blank, node.is_imported
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             fill_gaps(new, old)
             copies[old] = new

@@ -173,6 +173,7 @@ class Node:
     aliased: list[Value] = field(default_factory=list)
     # Whether ONNX infers other output sizes than ONNX Runtime computes; see `window_sizes`.
     misinferred: bool = False
+    is_imported: bool = False  # from a model, and so made by no rule or pass
     # While its rule runs: which of the inputs, then of the captured values, need a gradient.
     wanted: list[bool] = field(default_factory=list)
 

@@ -140,7 +140,7 @@ class Importer:
                 f"The model is not valid: a size in {call.op_type} '{name or ''}' exceeds int64."
             ) from None
         _check_size(node)
-        node.blank, node.metadata = blank, source.metadata_props
+        node.blank, node.metadata, node.is_imported = blank, source.metadata_props, True
         return call.finish(list(map(window_sizes.pinned, self.rewrite(node))))
 
     def _tracer(self, graph: onnx_ir.Graph, op_type: str) -> control.Tracer:

@@ -50,7 +50,7 @@ class _Narrowing:
             return False
         if node.is_a("Cast"):
             source = node.input(0).dtype
-            is_our_index = source == dtypes.FLOAT and value.name is None
+            is_our_index = source == dtypes.FLOAT and not node.is_imported
             return is_our_index or (source is not None and np.can_cast(source.numpy(), np.int32))
         return node.is_a(*_GIVE_POSITIONS) and (value is not node.output or not node.is_a("TopK"))
 
@@ -72,7 +72,7 @@ class _Narrowing:
         ):
             self._sizes.update(node.outputs)
             return None
-        if not node.is_a(*_NARROWED) or (node.is_a(*_MAY_GROW) and node.output.name is not None):
+        if not node.is_a(*_NARROWED) or (node.is_a(*_MAY_GROW) and node.is_imported):
             return None
         chosen = self._positions(node)
         if not chosen or not all(self._fits(node.input(index)) for index in chosen):

@@ -37,7 +37,7 @@ def _where_positive(node: Node, test: Value, x: Value) -> Value | None:
 @pattern("dropout's hash", lambda x, key: op.Mod(x * x + key, PRIME))
 def _square_modulo_prime(node: Node, x: Value, key: Value) -> Value | None:
     """By halves of 16 bits, in uint32, where 2^31 counts as 1. Products wrap around, and differences undo that."""
-    if node.output.name is not None:  # a model's own operands may have any size
+    if node.is_imported:  # a model's own operands may have any size
         return None
     g = x.builder
 
@@ -73,7 +73,7 @@ def _pooling_indices(node: Node) -> Results:
 
 @pattern("Mod", op.Mod(fmod=0))
 def _remainder(node: Node) -> Value | None:
-    if node.output.dtype not in (INT32, dtypes.INT64) or node.output.name is not None:
+    if node.output.dtype not in (INT32, dtypes.INT64) or node.is_imported:
         return None
     x, by = node.input(0), node.input(1)
     rest = x - x / by * by

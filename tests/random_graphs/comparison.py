@@ -67,6 +67,8 @@ class _Disturbed(TorchDispatchMode):
         name = function.overloadpacket.__name__
         if not _ARITHMETIC.fullmatch(name):
             result = function(*operands, **keywords or {})
+            if name == "sigmoid":  # ONNX Runtime takes the lower half from the upper, and so loses its small values
+                result = 1 - (1 - result)
             # Where these are flat, rounding makes ties of what differs in float64.
             return result.float().double() if name in _SATURATING and abs(self._size) >= _SINGLE else result
         settings = 1 if name == "pow" else len(operands)

@@ -89,11 +89,16 @@ def test_pooling_gives_a_tie_to_the_first_and_nothing_to_a_masked_window():
     assert loop.state["weight/w"].ravel().tolist() == [-1] + [0] * 7
 
 
-def test_a_models_own_integer_arithmetic_keeps_its_64_bits():
-    model = parse("""g (int64[n] x) => (float[n] y) <float[7] table = {0, 1, 2, 3, 4, 5, 6}, int64 by = {1000003}, int64 size = {7}> {
-        product = Mul(x, by)
-        row = Mod(product, size)
-        y = Gather(table, row) }""")
+HASH = """by = Constant<value_int = 1000003>() size = Constant<value_int = 7>()
+    product = Mul(x, by) row = Mod(product, size)"""
+
+
+@pytest.mark.parametrize("body", [HASH, "row = local.Hash(x)"], ids=["in the graph", "in a function"])
+def test_a_models_own_integer_arithmetic_keeps_its_64_bits(body):
+    text = f"""g (int64[n] x) => (float[n] y) <float[7] table = {{0, 1, 2, 3, 4, 5, 6}}> {{
+        {body} y = Gather(table, row) }}
+        <domain: "local", opset_import: ["": 18]> Hash (x) => (row) {{ {HASH} }}"""
+    model = parse(text, local=1)
     x = np.arange(50_000, 50_007)
     loop = PlainLoop(ort_ops.training_model(model, loss="mse", trainable="table", runtime="web"))
     assert loop.step({"x": x, "target": x * 1000003 % 7}) == 0
