@@ -91,6 +91,15 @@ def _several_channels_to_one(node: Node) -> Value | None:
     return y if (bias := node.optional(2)) is None else y + bias.reshape(groups, *[1] * (len(w.shape) - 2))
 
 
+@pattern("MatMul", op.MatMul())
+def _product_with_a_vector(node: Node) -> Value | None:
+    """ONNX Runtime's optimiser folds a Transpose into such a product wrongly."""
+    g, a, b = node.builder, node.input(0), node.input(1)
+    if b.rank == 1 and (a.rank or 0) > 1:
+        return g.Squeeze(g.MatMul(a, b[:, None], name=node.name), [-1])
+    return g.Squeeze(g.MatMul(a[None], b, name=node.name), [-2]) if a.rank == 1 and (b.rank or 0) > 1 else None
+
+
 @pattern("And", op.And())
 def broadcasting_and(node: Node) -> Value | None:
     """WebGPU's kernel is wrong when it broadcasts some shapes."""
@@ -140,6 +149,7 @@ PATTERNS = [
     _square_modulo_prime,
     _pooling_indices,
     _several_channels_to_one,
+    _product_with_a_vector,
     _remainder,
     _or,
     _sum,

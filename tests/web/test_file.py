@@ -104,6 +104,13 @@ def test_a_models_own_integer_arithmetic_keeps_its_64_bits(body):
     assert loop.step({"x": x, "target": x * 1000003 % 7}) == 0
 
 
+def test_a_transposed_stack_times_a_vector():
+    g, x, w = ort_ops.Builder(), normal(4, 3, 5), normal(3)
+    model = g.model(y=g.input("x", "float32", ["n", 3, 5]).transpose(0, 2, 1) @ g.weight("w", w))
+    loop = PlainLoop(ort_ops.training_model(model, loss="mse", runtime="web"))
+    assert loop.step({"x": x, "target": x.transpose(0, 2, 1) @ w}) < 1e-10
+
+
 def test_an_infinite_slope_behind_a_closed_relu_is_no_fault():
     g = ort_ops.Builder()
     model = g.model(y=g.Sqrt(g.Relu(g.input("x", "float32", ["n", 2]) @ g.weight("w", np.eye(2, dtype=np.float32)))))
