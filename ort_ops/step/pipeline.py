@@ -24,6 +24,7 @@ from ort_ops.step.graph import StepGraph
 from ort_ops.step.layout import WEIGHT, Description
 from ort_ops.step.options import Options
 from ort_ops.step.plan import Plan
+from ort_ops.target import Target
 
 Pipeline = Mapping[str, Callable[[Draft], object]]
 
@@ -63,15 +64,17 @@ def build_evaluation(
     draft = _in_inference_mode(
         model, options, state, live_norms, {"loss": forward.add_loss, "roots": forward.keep_for_evaluation}
     )
-    description = Description(*draft.settle_batch(), draft.objective.targets, [], [c.message for c in draft.checks])
-    outputs = {"status": status.combine(draft.g, draft.checks), **draft.outputs}
-    return StepGraph.of(draft.plan.program, outputs, description)
+    return _with_status(draft, draft.objective.targets)
 
 
 def build_prediction(model: onnx_ir.Model, options: Options, state: Collection[str]) -> StepGraph:
     """The model's own outputs in inference mode, on the step's weights, as `output/<name>`."""
     draft = _in_inference_mode(model, options, state, False, {"roots": forward.keep_for_prediction})
-    description = Description(*draft.settle_batch(), [], [], [c.message for c in draft.checks])
+    return _with_status(draft, [])
+
+
+def _with_status(draft: Draft, targets: list[Target]) -> StepGraph:
+    description = Description(*draft.settle_batch(), targets, [], [c.message for c in draft.checks])
     outputs = {"status": status.combine(draft.g, draft.checks), **draft.outputs}
     return StepGraph.of(draft.plan.program, outputs, description)
 

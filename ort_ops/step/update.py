@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ort_ops.ir import Value, ValueCheck, dtypes, idioms
+from ort_ops.ir import Graph, Value, ValueCheck, dtypes, idioms
 from ort_ops.ops.sum_of_squares import sums_of_squares
 from ort_ops.ops.weight_updates import SGD_UPDATE
 from ort_ops.ragged.names import owner
@@ -33,6 +33,11 @@ def _rescaled(state: Mapping[str, Value], overflowed: Value) -> Changes:
         LOSS_SCALE: g.Where(overflowed, scale / 2, g.Where(grows, g.Min(scale * 2, _LARGEST_SCALE), scale)),
         STEPS_AT_SCALE: g.Where(overflowed | grows, 0, steps),
     }
+
+
+def row_counts(g: Graph, batch: Sequence[str]) -> list[Value]:
+    """The first size of each input of the batch that has rows; offsets have none."""
+    return [idioms.size_of(g.inputs[name], 0) for name in batch if g.inputs[name].rank and owner(name, batch) is None]
 
 
 def add_update(draft: Draft) -> None:
@@ -73,9 +78,7 @@ def _advance(
     verdict = status.combine(g, checks)
 
     good = verdict[0].equal(0)
-    if rows := [
-        idioms.size_of(g.inputs[name], 0) for name in batch if g.inputs[name].rank and owner(name, batch) is None
-    ]:
+    if rows := row_counts(g, batch):
         good = good & (g.vector(*rows).sum() > 0)
     if ACCUMULATED in state:  # a full count asks for the update without another batch
         good = good & (state[ACCUMULATED] < chain.batches_per_update)

@@ -17,11 +17,10 @@ from onnx import helper, numpy_helper
 from ort_ops.data import labels
 from ort_ops.data.ports import ports_of
 from ort_ops.errors import InputError, ModelError
-from ort_ops.ir import ValueCheck, all_nodes, dtypes, idioms
+from ort_ops.ir import ValueCheck, all_nodes, dtypes
 from ort_ops.onnx_io import files
 from ort_ops.passes.program import through_graph
 from ort_ops.passes.schedule.lower import uses_our_operators
-from ort_ops.ragged.names import owner
 from ort_ops.step import layout, update
 from ort_ops.step.draft import Draft
 from ort_ops.step.graph import StepGraph
@@ -37,7 +36,7 @@ FORMAT_VERSION = 1
 def _add_update(draft: Draft) -> None:
     """The update has no gate, so a batch without rows must give a bad status."""
     g, batch = draft.g, draft.settle_batch()[0]
-    if rows := [idioms.size_of(g.inputs[name], 0) for name in batch if g.inputs[name].rank and not owner(name, batch)]:
+    if rows := update.row_counts(g, batch):
         count = g.vector(*rows).sum(keepdims=True)
         draft.checks.append(ValueCheck("The batch has no rows.", count < 1, count))
     update.add_update(draft)

@@ -53,9 +53,10 @@ def convolution(node: Node) -> Results:
 
 @pattern("convolution", ours.Conv2dGrad())
 def convolution_gradient(node: Node) -> Results:
-    dy, x, w, attributes = as_planes(node.input(0)), node.input(1), node.input(2), CONV_2D_GRAD.arguments(node)[1]
+    dy, x, w, attributes = node.input(0), node.input(1), node.input(2), CONV_2D_GRAD.arguments(node)[1]
     if wide := _wide(x, w, attributes):
-        return _like(node, *wide.gradients(idioms.widen(node.input(0))))
+        return _like(node, *wide.gradients(idioms.widen(dy)))
+    dy = as_planes(dy)
     x, group = idioms.widen(x) if attributes["channels_first"] else as_planes(x), attributes["group"]
     geometry = _spacing(attributes).windows(shape_of(x, 2), shape_of(w, 2))
     d_x = geometry.spread(dy, w, group)
