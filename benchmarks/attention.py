@@ -10,8 +10,8 @@ from functools import partial
 import torch
 from torch.nn import functional
 
+from benchmarks.architectures import MODELS
 from benchmarks.bound_node import bound_operator
-from benchmarks.step_models import MODELS
 from benchmarks.timing import Action, median_time
 from ort_ops.ops.attention import FUSED_ATTENTION, FUSED_ATTENTION_GRAD
 from ort_ops.ops.attention_spans import ATTENTION_SPANS

@@ -42,7 +42,7 @@ class Contender:
 
 
 def export(folder: Path, model: str, device: str) -> None:
-    from benchmarks.step_models import MODELS
+    from benchmarks.architectures import MODELS
 
     if not (path := folder / f"{model}.onnx").exists():
         MODELS[model].export(path)
@@ -66,7 +66,7 @@ def ours(folder: Path, model: str, device: str, precision: str, threads: int) ->
 def pytorch(model: str, device: str, precision: str, threads: int, compiled: bool) -> Callable[[], Contender]:
     import torch
 
-    from benchmarks.step_models import MODELS
+    from benchmarks.architectures import MODELS
 
     torch.set_num_threads(threads)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "float32"

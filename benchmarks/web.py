@@ -26,7 +26,8 @@ import torch
 from torch import nn
 
 import ort_ops
-from benchmarks.step_models import MODELS, StepModel
+from benchmarks.architectures import MODELS
+from benchmarks.architectures.case import Case
 
 RATE, ROUNDS, ROUND_SECONDS = 1e-4, 7, 1.0
 PYTHON, NODE, WASM = "ort-ops, Python", "ort-ops, Node", "ort-ops, WebAssembly"
@@ -66,7 +67,7 @@ def measure(folder: Path, model: str, shape: tuple[int, ...], names: list[str], 
         return {"input": torch.randn(shape), "target": torch.randint(10, shape[:1])}
 
     path, options = folder / "model.onnx", dict[str, Any](loss="cross_entropy", optimizer="adamw", lr=RATE)
-    StepModel(small_cnn if model == "cnn" else MODELS[model].build, images, {"cuda": ()}).export(path)
+    Case(small_cnn if model == "cnn" else MODELS[model].build, images, {"cuda": ()}).export(path)
     batch = {name: tensor.numpy() for name, tensor in images().items()}
     ort_ops.training_model(path, runtime="web", path=folder / "step.onnx", **options)
     batch["input"].tofile(folder / "x")

@@ -5,7 +5,7 @@ import transformers
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.step_models import resnet18
+from benchmarks.architectures.vision import resnet18
 
 
 class UNet(nn.Module):
