@@ -105,7 +105,7 @@ CASES = {
     "mobilenet": Case(mobilenet, _images, {"cuda": (64, 224), "cpu": (8, 224)}),
     "convnext": Case(convnext, _images, {"cuda": (32, 224), "cpu": (2, 224)}),
     "swin": Case(swin, _images, {"cuda": (32, 224), "cpu": (2, 224)}, spells_attention_out=True),
-    "unet": Case(UNet, _masks, {"cuda": (16, 256), "cpu": (2, 128)}),
+    "unet": Case(UNet, _masks, {"cuda": (16, 256), "cpu": (2, 256)}),
     "efficientnet": Case(efficientnet, _images, {"cuda": (64, 224), "cpu": (4, 224)}, is_held_out=True),
-    "segformer": Case(SegFormer, _masks, {"cuda": (8, 512), "cpu": (2, 256)}, is_held_out=True),
+    "segformer": Case(SegFormer, _masks, {"cuda": (8, 512), "cpu": (2, 512)}, is_held_out=True),
 }

@@ -10,7 +10,9 @@ Call::~Call() {
 }
 
 Tensor Call::input(size_t index) const {
-  const Parameter& parameter = node_.signature.inputs[index % node_.signature.inputs.size()];
+  const std::vector<Parameter>& listed = node_.signature.inputs;
+  const bool is_further = node_.signature.is_open_ended && index >= listed.size();
+  const Parameter& parameter = is_further ? listed.back() : listed[index % listed.size()];
   Tensor tensor;
   tensor.name = parameter.name;
   const OrtValue* value = nullptr;

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "plugin/registry.h"
+#include "vendor/driver.cuh"
 
 namespace ort_ops {
 namespace {
@@ -20,15 +21,6 @@ namespace {
 constexpr size_t kAlignment = 256, kSmallestGrowth = size_t{4} << 20;
 
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
-
-template <class Function>
-Function* driver_function(const char* name) {
-  void* address = nullptr;
-  cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault);
-  return reinterpret_cast<Function*>(address);
-}
-
-#define ORT_OPS_DRIVER(name) driver_function<decltype(name)>(#name)
 
 class Pool {
  public:

@@ -75,7 +75,7 @@ Node::Node(const ort::Api& api, const OrtKernelInfo* info, const Signature& sign
            signature.inputs.size(), signature.outputs.size());
     }
   }
-  wanted_outputs.resize(repetitions * signature.outputs.size());
+  wanted_outputs.resize(signature.is_open_ended ? output_count : repetitions * signature.outputs.size());
   for (size_t index = 0; index < output_count; ++index) {
     size_t size_with_terminator = 0;
     check(api, api.KernelInfo_GetOutputName(info, index, nullptr, &size_with_terminator));

@@ -27,6 +27,8 @@ enum class ElementType : int {
   kAny = 0,
   kFloat32 = 1,
   kUInt8 = 2,
+  kInt8 = 3,
+  kInt32 = 6,
   kInt64 = 7,
   kBool = 9,
   kFloat16 = 10,

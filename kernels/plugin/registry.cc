@@ -35,7 +35,7 @@ unsigned output_traits(const ort::CustomOp* op, size_t index) { return entry(op)
 
 // To ONNX Runtime, the last parameter of an operator that repeats stands for all further ones.
 ort::Presence presence(const Signature& signature, const std::vector<Parameter>& parameters, size_t index) {
-  if (signature.repeats && index + 1 == parameters.size()) return ort::Presence::kVariadic;
+  if ((signature.repeats || signature.is_open_ended) && index + 1 == parameters.size()) return ort::Presence::kVariadic;
   return parameters[index].traits & kOptional ? ort::Presence::kOptional : ort::Presence::kRequired;
 }
 
@@ -83,16 +83,19 @@ ort::CustomOp callbacks() {
   table.GetOutputTypeCount = [](Op op) { return entry(op).signature.outputs.size(); };
   // The first input picks the kernel. Call::input checks the others, with a message that names them.
   table.GetInputType = [](Op op, size_t index) { return index == 0 ? entry(op).type : ElementType::kAny; };
-  table.GetOutputType = [](Op op, size_t index) { return type_of(output_traits(op, index), entry(op).type); };
+  table.GetOutputType = [](Op op, size_t index) {
+    return entry(op).signature.is_open_ended ? ElementType::kAny : type_of(output_traits(op, index), entry(op).type);
+  };
   table.GetInputCharacteristic = [](Op op, size_t index) {
     return presence(entry(op).signature, entry(op).signature.inputs, index);
   };
   table.GetOutputCharacteristic = [](Op op, size_t index) {
     return presence(entry(op).signature, entry(op).signature.outputs, index);
   };
-  table.GetVariadicInputMinArity = table.GetVariadicOutputMinArity = [](Op) { return 1; };
+  table.GetVariadicInputMinArity = [](Op op) { return int{!entry(op).signature.is_open_ended}; };
+  table.GetVariadicOutputMinArity = [](Op) { return 1; };
   table.GetVariadicInputHomogeneity = [](Op op) { return int{entry(op).signature.inputs.size() == 1}; };
-  table.GetVariadicOutputHomogeneity = [](Op) { return 1; };
+  table.GetVariadicOutputHomogeneity = [](Op op) { return int{!entry(op).signature.is_open_ended}; };
   table.GetInputMemoryType = [](Op op, size_t index) {
     return input_traits(op, index) & kOnHost ? ort::MemoryType::kHostInput : ort::MemoryType::kDefault;
   };

@@ -59,4 +59,13 @@ class Registration {
   }
 };
 
+// For an operator without a float type, whose first input is int64.
+template <class Device, class Operator>
+struct UntypedRegistration {
+  UntypedRegistration() {
+    register_kernel(Operator::signature(), Device::kProvider, ElementType::kInt64,
+                    TypedKernel<Device, Operator, int64_t>::create);
+  }
+};
+
 }  // namespace ort_ops

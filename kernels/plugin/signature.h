@@ -44,6 +44,8 @@ struct Signature {
   // Whether a node may list all its inputs and outputs several times over, and so stand for that many nodes. None of
   // them may then be optional or on the host, and the outputs share one type.
   bool repeats = false;
+  // Whether the last input and the last output each stand for any number of tensors, of any types.
+  bool is_open_ended = false;
 };
 
 }  // namespace ort_ops

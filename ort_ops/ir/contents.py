@@ -6,12 +6,13 @@ For a small float constant it is a plain array, which only shape inference reads
 
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from ort_ops import limits
-from ort_ops.ir import dims, dtypes
+from ort_ops.ir import dims, dtypes, sizes
 from ort_ops.ir.dims import Symbol
 from ort_ops.ir.value import Node, Value
 
@@ -36,17 +37,24 @@ def entries(value: Value) -> np.ndarray | None:
     """The known entries, or an array of None if only the small shape is known."""
     if value.known is not None and value.known.dtype == object:
         return value.known
-    sizes = [size for size in value.shape or () if isinstance(size, int)]
-    if len(sizes) != value.rank or len(sizes) > 2 or min(sizes, default=0) < 0 or limits.extent(sizes) > LARGEST:
+    shape = [size for size in value.shape or () if isinstance(size, int)]
+    if len(shape) != value.rank or len(shape) > 2 or min(shape, default=0) < 0 or limits.extent(shape) > LARGEST:
         return None
-    return np.full(sizes, None, dtype=object)
+    return np.full(shape, None, dtype=object)
+
+
+def exact(value: Value | None) -> Any:
+    """Like `integers`, but an entry may be a formula in the batch's sizes."""
+    if value is None or value.known is None or value.known.dtype != object:
+        return None
+    return value.known.tolist() if sizes.are_exact(value.known.flat) else None
 
 
 def _pointwise(on_integers: Callable[..., Any], on_symbols: Callable[..., Any] = lambda *_: None) -> Any:
     def entry(*operands: Any) -> Any:
         if any(operand is None for operand in operands):
             return None
-        return (on_symbols if any(isinstance(operand, Symbol) for operand in operands) else on_integers)(*operands)
+        return (on_integers if sizes.are_exact(operands) else on_symbols)(*operands)
 
     return lambda node, *arrays: np.frompyfunc(entry, len(arrays), 1)(*arrays)
 
@@ -73,8 +81,8 @@ def _slice(node: Node, data: np.ndarray, starts: Any, ends: Any, axes: Any = Non
 
 def _cast(node: Node, data: np.ndarray) -> Any:
     if node.output.dtype == dtypes.BOOL:
-        return _pointwise(bool)(node, data)
-    return _pointwise(lambda entry: int(entry) if abs(entry) < 2**31 else None, lambda symbol: symbol)(node, data)
+        return _pointwise(lambda entry: not sizes.same(entry, 0))(node, data)
+    return _pointwise(lambda entry: +entry if abs(entry) < 2**31 else None, lambda symbol: symbol)(node, data)
 
 
 def _reshaped(node: Node, data: np.ndarray, *_: Any) -> np.ndarray:
@@ -105,9 +113,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     "Mod": lambda node, a, b: None if node.attribute("fmod") else _pointwise(operator.mod)(node, a, b),
     "Neg": _pointwise(operator.neg),
     "Abs": _pointwise(abs, lambda symbol: symbol),
-    "Max": _pointwise(lambda *operands: max(operands)),
-    "Min": _pointwise(lambda *operands: min(operands)),
-    "Equal": _pointwise(operator.eq, _equal_symbols),
+    "Max": _pointwise(lambda *operands: reduce(sizes.larger, operands)),
+    "Min": _pointwise(lambda *operands: reduce(sizes.smaller, operands)),
+    "Equal": _pointwise(sizes.same, _equal_symbols),
     "Less": _pointwise(operator.lt),
     "Greater": _pointwise(operator.gt),
     "LessOrEqual": _pointwise(operator.le),

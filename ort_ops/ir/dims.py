@@ -4,29 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from math import prod
+
+from ort_ops.ir import sizes
+from ort_ops.ir.sizes import Size
+from ort_ops.ir.symbol import Symbol
 
 _LARGEST_FORMULA = 6  # longer formulas would make inference quadratic in the depth of a model
 _serial_numbers = itertools.count()
-
-
-@dataclass(frozen=True)
-class Symbol:
-    """A run-time size. Equal symbols are equal sizes; different ones may or may not be."""
-
-    name: str
-    scale: int = field(default=1, compare=False)
-    factors: tuple[Symbol, ...] = field(default=(), compare=False)
-    broadcast_of: frozenset[Symbol] = field(default=frozenset(), compare=False)
-    clipped: Symbol | None = field(default=None, compare=False)  # this is that size, or less but at least 1
-
-    def __repr__(self) -> str:
-        return "?" if "?" in self.name else self.name
-
-    @property
-    def is_derived(self) -> bool:
-        """Whether this may be a constant that inference could not work out, rather than an input's size."""
-        return "?" in self.name.replace("input?", "")
 
 
 Dim = int | Symbol
@@ -68,6 +53,8 @@ def _factorise(dims: Iterable[Dim]) -> tuple[int, list[Symbol]]:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
+    if sizes.are_exact(dims := list(dims)):
+        return prod(dims)  # type: ignore[arg-type,return-value]
     scale, factors = _factorise(dims)
     if not factors or scale == 0:
         return scale
@@ -81,6 +68,9 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def quotient(above: Iterable[Dim], below: Iterable[Dim]) -> Dim | None:
     """The ratio of two products, where it is provably whole."""
+    whole, part = product(above := list(above)), product(below := list(below))
+    if sizes.is_exact(whole) and sizes.is_exact(part) and Size in (type(whole), type(part)):
+        return whole // part if sizes.hint(part) > 0 and sizes.same(whole % part, 0) else None
     scale, factors = _factorise(above)
     divisor, cancelled = _factorise(below)
     if divisor <= 0 or scale % divisor:
@@ -94,7 +84,7 @@ def quotient(above: Iterable[Dim], below: Iterable[Dim]) -> Dim | None:
 
 def differ(a: Dim, b: Dim) -> bool:
     """Whether two dimensions are provably different."""
-    return isinstance(a, int) and isinstance(b, int) and a != b
+    return a != b and sizes.is_exact(a) and sizes.is_exact(b) and not sizes.same(a, b)
 
 
 def shapes_differ(a: Shape | None, b: Shape | None) -> bool:
@@ -111,6 +101,8 @@ def _broadcast_dim(a: Dim, b: Dim) -> Dim:
         raise ValueError(f"dimensions {a} and {b} do not broadcast")
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
+    if sizes.is_exact(a) or sizes.is_exact(b):  # and so at least 2
+        return a if sizes.is_exact(a) else b
     if a.clipped == b or b.clipped == a:
         return b if a.clipped == b else a
     # Remembering the operands lets a residual stream keep one symbol from layer to layer.

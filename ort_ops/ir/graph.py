@@ -158,6 +158,22 @@ class Graph:
             with node.relinked():
                 node.substitute(swapped)
 
+    def infer_again(self, node: Node) -> None:
+        """For when more is known of its inputs. Raises InputError if they no longer fit."""
+        for output in node.outputs:
+            output.shape = output.known = None
+        if node.operator is not None:
+            return node.operator.infer(node)
+        schema = schemas.find(node.op_type, node.domain, self.opsets.get(node.domain))
+        self._infer(node, schema, strict=True)
+
+    @staticmethod
+    def contents_of(tensor: onnx_ir.TensorProtocol) -> np.ndarray | None:
+        """What is `known` of a value that holds this tensor."""
+        if tensor.size > contents.LARGEST or tensor.dtype == dtypes.DataType.STRING:
+            return None
+        return contents.of_constant(tensor.numpy())
+
     def release(self, name: str) -> None:
         """Free a name that the model uses inside, by putting a prefix before it."""
         value, moved = self.named.pop(name), RELEASED + name
@@ -209,7 +225,7 @@ class Graph:
         if overridable:
             self.inputs[name] = value
         else:
-            value.known = _known(tensor)
+            value.known = self.contents_of(tensor)
         return value
 
     def name(self, value: Value, name: str) -> Value:
@@ -297,7 +313,7 @@ class Graph:
             if "sparse_value" not in node.attributes:
                 tensor = schemas.constant_tensor(node.attributes)
                 node.output.dtype, node.output.shape = tensor.dtype, tuple(tensor.shape.numpy())
-                node.output.known = _known(tensor)
+                node.output.known = self.contents_of(tensor)
         elif schema is not None:
             if strict:
                 schemas.check_signature(node, schema)
@@ -320,12 +336,6 @@ class Graph:
 
 def _declared(sizes: Sequence[object]) -> dims.Shape:
     return tuple(map(dims.of_input, sizes))
-
-
-def _known(tensor: onnx_ir.TensorProtocol) -> np.ndarray | None:
-    if tensor.size > contents.LARGEST or tensor.dtype == dtypes.DataType.STRING:
-        return None
-    return contents.of_constant(tensor.numpy())
 
 
 def _like_default(value: Any, default: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir
 
-from ort_ops.ir import contents, dims, dtypes, type_protos, window_sizes
+from ort_ops.ir import contents, dims, dtypes, exact_shapes, type_protos, window_sizes
 from ort_ops.ir.dims import Dim, Shape, Symbol
 from ort_ops.ir.table import Kind
 from ort_ops.ir.value import Node, Value
@@ -196,7 +196,9 @@ def infer(node: Node, schema: onnx.defs.OpSchema) -> None:
     """Fill in the node's outputs; raises ValueError where its inputs provably do not fit."""
     op_type, output, traits = "" if node.domain else node.op_type, node.output, node.traits
     given = [value for value in node.inputs if value is not None]
-    if traits.result and not traits.broadcasts:
+    if exact_shapes.infer(node):
+        pass
+    elif traits.result and not traits.broadcasts:
         output.dtype, output.shape, output.container = given[0].dtype, given[0].shape, given[0].container
     elif traits.result:
         common = _common_type(given[1:] if op_type == "Where" else given)

@@ -1,6 +1,6 @@
 """Removes nodes that repeat another, or that compute nothing."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import onnx_ir
 
@@ -23,12 +23,12 @@ def _setting(attribute: onnx_ir.Attr) -> Hashable:
     return (value.dtype, value.tobytes()) if attribute.type == onnx_ir.AttributeType.TENSOR else repr(value)
 
 
-def eliminate_common_subexpressions(g: Graph) -> None:
+def eliminate_common_subexpressions(g: Graph, among: Callable[[Node], bool] = lambda node: True) -> None:
     """Of pure nodes with equal inputs and attributes, keep the first."""
     firsts: dict[Hashable, Node] = {}
 
     def merged(node: Node) -> Results:
-        if not node.traits.is_pure or node.aliased or node.is_a("Constant", "Identity"):
+        if not node.traits.is_pure or node.aliased or node.is_a("Constant", "Identity") or not among(node):
             return None
         attributes = frozenset((name, _setting(each)) for name, each in node.attributes.items())
         first = firsts.setdefault((node.key, attributes, len(node.outputs), *map(_meaning, node.inputs)), node)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ort_ops.ir.value import Node, Value
 
 MICROSOFT = "com.microsoft"
+GENERATED = "ai.ort_ops.generated"  # its nodes exist only in a session, and never in a file
 Key = tuple[str, str]  # domain, operator type
 # Under mixed precision an operator computes in the half type always, when its input already has it, or never.
 Autocast = Literal["always", "follows", "never"]
@@ -135,6 +136,7 @@ _row("Dropout", is_pure=False, is_batched=True, aliases=True, settings=(1,))
 _row("NonMaxSuppression", is_pure=False, settings=(3, 4))
 _row("STFT", is_pure=False, settings=(2,))
 
+_row("Region", domain=GENERATED)
 _row("FusedMatMul SkipLayerNormalization SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 _row("MatMulNBits", domain=MICROSOFT, settings=(2, 3))
 # These are not known to be pure.

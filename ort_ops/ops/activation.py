@@ -11,12 +11,12 @@ from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_same_shape
 
 GELU_LINEAR, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 # These are x * sigmoid(a x + b x^3), as 1 + tanh(u) is 2 sigmoid(2 u).
-_GATES = {"silu": (1, 0), "gelu_tanh": (2 * GELU_LINEAR, 2 * GELU_LINEAR * GELU_CUBIC)}
-_BELL_HEIGHT = 1 / math.sqrt(2 * math.pi)
+GATES = {"silu": (1, 0), "gelu_tanh": (2 * GELU_LINEAR, 2 * GELU_LINEAR * GELU_CUBIC)}
+BELL_HEIGHT = 1 / math.sqrt(2 * math.pi)
 
 
 def _check(x: Any, function: str) -> None:
-    if function not in ("relu", "gelu", *_GATES):
+    if function not in ("relu", "gelu", *GATES):
         raise InputError(f"function is {function!r}, but must be relu, gelu, gelu_tanh or silu.")
 
 
@@ -28,8 +28,8 @@ def _check_grad(d_y: Any, x: Any, function: str) -> None:
 def _reference_gate(x: np.ndarray, function: str) -> tuple[np.ndarray, np.ndarray]:
     """What multiplies x, and its slope."""
     if function == "gelu":
-        return np.vectorize(math.erfc, [float])(x * -math.sqrt(0.5)) / 2, np.exp(x * x / -2) * _BELL_HEIGHT
-    a, b = _GATES[function]
+        return np.vectorize(math.erfc, [float])(x * -math.sqrt(0.5)) / 2, np.exp(x * x / -2) * BELL_HEIGHT
+    a, b = GATES[function]
     argument = (b * x * x + a) * x
     gate = 1 / (1 + np.exp(-argument))
     return gate, gate / (1 + np.exp(argument)) * (3 * b * x * x + a)
@@ -58,11 +58,11 @@ def _normal_distribution(x: Value) -> Value:
 
 
 def _bell(x: Value) -> Value:
-    return x.builder.Exp(x * x * -0.5) * _BELL_HEIGHT
+    return x.builder.Exp(x * x * -0.5) * BELL_HEIGHT
 
 
 def _sigmoid_gate(x: Value, function: str) -> Value:
-    a, b = _GATES[function]
+    a, b = GATES[function]
     return x.builder.Sigmoid((x * x * b + a) * x if b else x)
 
 
@@ -79,7 +79,7 @@ def _decompose_grad(d_y: Value, x: Value, function: str) -> list[Value]:
         return [x.builder.Where(x <= 0, 0, d_y)]
     if function == "gelu":
         return [d_y * (_normal_distribution(x) + x * _bell(x))]
-    (a, b), gate = _GATES[function], _sigmoid_gate(x, function)
+    (a, b), gate = GATES[function], _sigmoid_gate(x, function)
     return [d_y * gate * ((1 - gate) * x * (x * x * (3 * b) + a if b else a) + 1)]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import Value, dims, idioms
+from ort_ops.ir import Value, dims, idioms, sizes
 from ort_ops.ir.dims import Dim, Shape, Symbol
 from ort_ops.ir.windows import Windows
 
@@ -36,7 +36,8 @@ class Spacing:
             return dims.fresh()
         extent, padding = (taps - 1) * self.dilations[axis] + 1, self.pads[axis] + self.pads[axis + 2]
         stride = self.strides[axis]
-        if isinstance(size, Symbol):
+        if not sizes.is_exact(size):
+            assert isinstance(size, Symbol)
             # Equal formulas get equal names, which proves that a shortcut fits its block.
             keeps_size = stride == 1 and padding == extent - 1
             return size if keeps_size else Symbol(f"?({size.name}{padding - extent:+})/{stride}")
@@ -62,9 +63,9 @@ class Spacing:
         for r, s in np.ndindex(*kernel):
             yield padded[:, r * tall : r * tall + height : down, s * wide : s * wide + width : across]
 
-    def windows(self, sizes: Value, kernel: Any) -> Windows:
+    def windows(self, sides: Value, kernel: Any) -> Windows:
         """Over an image of this height and width."""
-        g, image = sizes.builder, sizes.reshape(2)
+        g, image = sides.builder, sides.reshape(2)
         kernel, before, after = g.vector(kernel).reshape(2), g.vector(self.pads[:2]), g.vector(self.pads[2:])
         count = (image + before + after - (kernel - 1) * self.dilations - 1) / self.strides + 1
         return Windows(image, count, kernel, self.strides, self.dilations, before, after)

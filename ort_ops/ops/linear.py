@@ -8,6 +8,7 @@ from ort_ops.errors import InputError
 from ort_ops.ir import Gradients, Node, Value, define, dims, idioms, made_by, rule
 from ort_ops.ir.dims import Dim, Shape
 from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank, check_same_shape
+from ort_ops.ir.sizes import is_exact
 from ort_ops.ops.index_add import INDEX_ADD
 
 # X ends in `skipped` columns that are not read, and Y in `padding` columns of zeros. They let rows be aligned.
@@ -15,7 +16,7 @@ _ATTRIBUTES = {"transposed": 0, "skipped": 0, "padding": 0, "tf32": 0}
 
 
 def _plus(size: Dim, amount: int) -> Dim:
-    return size + amount if isinstance(size, int) else dims.fresh() if amount else size
+    return size + amount if is_exact(size) else dims.fresh() if amount else size
 
 
 def _weight_sizes(weight: Any, transposed: int) -> Shape:

@@ -10,7 +10,7 @@ from ort_ops.ops.sum_to_shape import unbroadcast
 from ort_ops.rules.convolution import sum_per_channel
 
 
-class _Standardised:
+class Standardised:
     """(x - mean) / sqrt(variance + epsilon) over some axes, and the way back."""
 
     def __init__(self, x: Value, axes: list[int], epsilon: float, centred: bool = True) -> None:
@@ -41,7 +41,7 @@ def _layer(node: Node, centred: bool, dy: Value | None, d_mean: Value | None, d_
     def rows(tensor: Value) -> Value:
         return tensor if axis == -1 else g.Flatten(tensor, axis=axis)
 
-    s = _Standardised(rows(widen(x)), [-1], node.attribute("epsilon", 1e-5), centred)
+    s = Standardised(rows(widen(x)), [-1], node.attribute("epsilon", 1e-5), centred)
     d_x = s.gradient(rows(dy * scale.astype(dy)))
     if d_mean is not None:
         d_x += rows(d_mean.astype(dy)) / s.count
@@ -86,7 +86,7 @@ def group_normalization(node: Node, dy: Value) -> Gradients:
     def split(tensor: Value, parts: Value) -> Value:
         return tensor.reshape(size_of(x, 0), parts, idioms.product(shape_of(x, 1)) / parts)
 
-    s = _Standardised(split(widen(x), groups), [2], node.attribute("epsilon"))
+    s = Standardised(split(widen(x), groups), [2], node.attribute("epsilon"))
     # Before opset 21, GroupNormalization had one scale per group rather than per channel.
     d_scaled = split(widen(dy), shape_of(scale))
     return [
@@ -108,7 +108,7 @@ def without_training_batch_norm(node: Node) -> list[Value]:
     if node.domain or node.op_type != "BatchNormalization" or not node.attribute("training_mode"):
         return node.outputs
     x, momentum = node.input(0), node.attribute("momentum")
-    s = _Standardised(_planes(x), [0, 2], node.attribute("epsilon"))
+    s = Standardised(_planes(x), [0, 2], node.attribute("epsilon"))
     scale, bias, mean, variance = (node.input(index).astype(s.value) for index in range(1, 5))
     return [
         reshape_like(s.value * scale[:, None] + bias[:, None], x).astype(x),

@@ -18,6 +18,7 @@ from ort_ops.errors import BackendError
 
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
 _BLOCKING, _NO_TIMING = 0, 2
+_MAJOR, _MINOR = 75, 76  # of the compute capability
 
 
 @cache
@@ -58,6 +59,10 @@ class Gpu:
         call("cuInit", 0)
         call("cuDeviceGet", byref(device), index)
         self.index, self.context = index, created("cuDevicePrimaryCtxRetain", device)
+        major, minor = c_int(), c_int()
+        call("cuDeviceGetAttribute", byref(major), _MAJOR, device)
+        call("cuDeviceGetAttribute", byref(minor), _MINOR, device)
+        self.generation = 10 * major.value + minor.value
         # Held while ONNX Runtime works, which would spoil another thread's capture.
         self.turn = self._turns.setdefault(index, threading.RLock())
         self.enter()

@@ -6,23 +6,26 @@ import numpy as np
 import onnxruntime as ort
 
 from ort_ops.runtime import backends
+from ort_ops.runtime.generated import definitions
 from ort_ops.runtime.session import Session
 from ort_ops.runtime.state import ALIGNMENT, HOST, Feeds, Layout, Outcome, State, bind_array, fetched
 from ort_ops.runtime.step_model import Placement, StepModel
+from ort_ops.runtime.variants import Variant, Variants
 from ort_ops.step.graph import StepGraph
 
 
 class HostState(State):
     def __init__(self, step: StepGraph, arrays: Feeds, placement: Placement) -> None:
         model = StepModel(step, placement)
-        self.layout = Layout(arrays, model.in_place(arrays), model.loss_type)
-        self._placement, self._session = placement, model.open_step(placement.options(), placement.providers)
+        overwritten = model.in_place(arrays)
+        self.layout = Layout(arrays, overwritten, model.loss_type)
+        self._placement, self.variants = placement, Variants(model, overwritten, definitions.ON_THE_CPU)
         block = np.empty(self.layout.size + ALIGNMENT, np.uint8)
         self._block = block[-block.ctypes.data % ALIGNMENT :]
         for name, array in arrays.items():
             self.write(name, array)
-        # Binding copies an input that another device needs, and then has to be done for each step.
-        self._binding = self._bind_step() if backends.provider_names(placement.providers) == [backends.CPU] else None
+        if not placement.has_own_kernels:
+            self._session_of(self.variants.stored)
 
     def read(self, name: str) -> np.ndarray:
         return self.layout.state[name].within(self._block).copy()
@@ -34,10 +37,14 @@ class HostState(State):
         return feeds
 
     def advance(self, batch: Feeds) -> Outcome:
-        binding, layout = self._binding or self._bind_step(), self.layout
-        for name, array in batch.items():
-            bind_array(binding, name, array)
-        self._session.run_with_iobinding(binding)
+        (variant, sizes), layout = self.variants.find(batch), self.layout
+        session = self._session_of(variant)
+        # Binding copies an input that another device needs, and then has to be done for each step.
+        if variant.binding is None or backends.provider_names(self._placement.providers) != [backends.CPU]:
+            variant.binding = self._bind_step(session)
+        for name, array in (*batch.items(), *sizes.items()):
+            bind_array(variant.binding, name, array)
+        session.run_with_iobinding(variant.binding)
         shadows = self._block[layout.shadows_start : layout.state_start]
         self._block[layout.state_start : layout.state_start + layout.shadow_bytes] = shadows
         return Outcome(layout.read_results(self._block))
@@ -62,8 +69,14 @@ class HostState(State):
                 binding.bind_input(port.name, *self.layout.state[port.name].at(HOST, base))
         return binding
 
-    def _bind_step(self) -> ort.IOBinding:
-        binding, base = self._bind_state(self._session), self._block.ctypes.data
+    def _session_of(self, variant: Variant) -> Session:
+        if variant.session is None:
+            placement = self._placement
+            variant.session = variant.open(lambda model: model.open_step(placement.options(), placement.providers))
+        return variant.session
+
+    def _bind_step(self, session: Session) -> ort.IOBinding:
+        binding, base = self._bind_state(session), self._block.ctypes.data
         for name, slot in self.layout.outputs.items():
             binding.bind_output(name, *slot.at(HOST, base))
         return binding

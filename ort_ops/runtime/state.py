@@ -11,6 +11,7 @@ import onnx_ir
 import onnxruntime as ort
 
 from ort_ops.runtime.session import Session
+from ort_ops.runtime.variants import Variants
 from ort_ops.step.graph import StepGraph
 from ort_ops.step.layout import NEXT
 
@@ -93,6 +94,7 @@ class State(ABC):
     """A step's state, and the means to run the step on it."""
 
     layout: Layout
+    variants: Variants
 
     @property
     def names(self) -> list[str]:

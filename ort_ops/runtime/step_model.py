@@ -1,6 +1,6 @@
 """Fits a step to the back end that runs it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir
 import onnxruntime as ort
 
-from ort_ops.ir import INTERNAL_DOMAIN, Value, dtypes, live_nodes
+from ort_ops.ir import INTERNAL_DOMAIN, dtypes, live_nodes
 from ort_ops.ir.inspection import run_passes
 from ort_ops.passes.schedule import in_place
 from ort_ops.runtime import backends
@@ -48,8 +48,14 @@ class StepModel:
     """A linked graph, which this takes over, and from which it opens sessions."""
 
     def __init__(self, graph: StepGraph, placement: Placement) -> None:
-        self._graph, self.builder, self.outputs, self._placement = graph, graph.builder, graph.outputs, placement
+        self._graph, self.builder, self.outputs, self.placement = graph, graph.builder, graph.outputs, placement
+        self.precision = graph.description.precision
         run_passes({"lower": partial(lower_for, placement.backend)}, self.builder, self.builder)
+
+    def copy(self) -> "StepModel":
+        g, twins = self.builder.copy()
+        outputs = {name: twins[value] for name, value in self.outputs.items()}
+        return StepModel(replace(self._graph, builder=g, outputs=outputs), self.placement)
 
     @property
     def loss_type(self) -> np.dtype:
@@ -57,25 +63,22 @@ class StepModel:
 
     def in_place(self, names: Collection[str]) -> set[str]:
         """Those of the state's tensors whose next values can be written over them."""
-        if not self._placement.has_own_kernels:
+        if not self.placement.has_own_kernels:
             return set()
         pairs = {name: (self.builder.inputs[name], self.outputs[NEXT + name]) for name in names}
         return in_place.overwritable(self.builder.nodes, pairs, list(self.outputs.values()))
 
-    def open_step(
-        self, options: ort.SessionOptions, providers: Sequence[Any], more_outputs: Mapping[str, Value] | None = None
-    ) -> Session:
+    def open_step(self, options: ort.SessionOptions, providers: Sequence[Any]) -> Session:
         """A session of the graph as it now stands."""
         # The step is fused already, and its order of nodes is what keeps memory low.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-        graph = replace(self._graph, outputs={**self.outputs, **(more_outputs or {})})
-        nodes = in_place.merge_repeats(live_nodes(self.builder.nodes, graph.outputs.values())[0])
-        return self._start(graph.to_model(INTERNAL_DOMAIN, nodes), options, providers)
+        nodes = in_place.merge_repeats(live_nodes(self.builder.nodes, self.outputs.values())[0])
+        return self._start(self._graph.to_model(INTERNAL_DOMAIN, nodes), options, providers)
 
     def open_evaluation(self, options: ort.SessionOptions, providers: Sequence[Any]) -> Session:
         return self._start(self._graph.to_model(), options, providers)
 
     def _start(self, model: onnx_ir.Model, options: ort.SessionOptions, providers: Sequence[Any]) -> Session:
-        register_for(self._placement.backend, options)
-        return start(model, self._placement.backend, options, providers)
+        register_for(self.placement.backend, options)
+        return start(model, self.placement.backend, options, providers)

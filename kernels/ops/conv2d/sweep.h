@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "ops/conv2d/operator.h"
-#include "ops/conv2d/workers.h"
+#include "primitives/cpu/workers.h"
 
 namespace ort_ops::cpu {
 

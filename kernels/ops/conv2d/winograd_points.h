@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/conv2d/winograd_transforms.h"
-#include "ops/conv2d/workers.h"
+#include "primitives/cpu/workers.h"
 #include "primitives/cpu/isa.h"
 
 namespace ort_ops::cpu::winograd {

@@ -5,19 +5,26 @@
 
 #ifdef __x86_64__
 #define ORT_OPS_AVX2 __attribute__((target("avx2,f16c")))
+#define ORT_OPS_AVX512 __attribute__((target("avx512f,f16c,prefer-vector-width=512")))
 #else
 #define ORT_OPS_AVX2
+#define ORT_OPS_AVX512
 #endif
 
 namespace ort_ops::cpu {
 
 // Whether the processor has AVX2 and F16C, and ORT_OPS_CPU_ISA is not "baseline".
 extern const bool kUseAvx2;
-// For matrix products only. Each implies the one before, and ORT_OPS_CPU_ISA "avx2" turns the last off.
+// Each implies the one before, and ORT_OPS_CPU_ISA "avx2" turns the last off.
 extern const bool kUseFma, kUseAvx512;
 
 template <class Loop>
 ORT_OPS_AVX2 __attribute__((flatten, noinline)) void run_with_avx2(const Loop& loop) {
+  loop();
+}
+
+template <class Loop>
+ORT_OPS_AVX512 __attribute__((flatten, noinline)) void run_with_avx512(const Loop& loop) {
   loop();
 }
 
@@ -30,6 +37,12 @@ __attribute__((flatten, noinline)) void run_with_baseline(const Loop& loop) {
 template <class Loop>
 void vectorized(const Loop& loop) {
   kUseAvx2 ? run_with_avx2(loop) : run_with_baseline(loop);
+}
+
+// With AVX-512 too, for loops that work in the cache.
+template <class Loop>
+void widely_vectorized(const Loop& loop) {
+  kUseAvx512 ? run_with_avx512(loop) : vectorized(loop);
 }
 
 }  // namespace ort_ops::cpu

@@ -52,6 +52,14 @@ def overwritable(nodes: Sequence[Node], pairs: Mapping[str, tuple[Value, Value]]
     return {name for name, (before, after) in pairs.items() if is_safe(before, after)}
 
 
+def read_across_updates(nodes: Sequence[Node]) -> set[Value]:
+    """What is computed before the updates may start, and also read by something that they do not wait for."""
+    gates = {node.input(len(node.inputs) - 1) for node in nodes if node.operator and node.operator.in_place}
+    early = set.intersection(*(read_for_content(nodes, [gate]) for gate in gates)) if gates else set()
+    late = (node for node in nodes if early.isdisjoint(node.outputs))
+    return {value for node in late for value in node.reads if value is not None and value in early}
+
+
 def merge_repeats(nodes: Sequence[Node]) -> list[Node]:
     """Join each run of independent nodes of an operator that repeats. Only our kernels can run the result."""
     merged: list[Node] = []

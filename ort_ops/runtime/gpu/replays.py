@@ -1,30 +1,21 @@
-"""Decides which shapes of batch get a CUDA graph, and keeps what each of those needs."""
+"""Decides which shapes of batch get a CUDA graph."""
 
-import logging
 from collections import OrderedDict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-import numpy as np
-
-from ort_ops.ir import Value, live_nodes
-from ort_ops.ir.redundancy import remove_identities
-from ort_ops.passes.schedule import fixed_values
 from ort_ops.runtime.cuda_driver import Memory
 from ort_ops.runtime.gpu.capture import CudaGraph
-from ort_ops.runtime.step_model import StepModel
 
-LOG = logging.getLogger("ort_ops")
-_MOST_GRAPHS, _MOST_CANDIDATES, _STALE_AFTER = 32, 256, 2000
+_MOST_GRAPHS, _MOST_CANDIDATES, _STALE_AFTER = 512, 4096, 4000
 
 
 @dataclass
 class Replay:
-    """One shape of batch. It is run plainly, run to learn its fixed values, run on those, and then captured."""
+    """A shape of batch that has come again. Its first run let each kernel plan, which it cannot while captured."""
 
     last_step: int
-    fixed: dict[str, np.ndarray] | None = None
-    memory: Memory | None = None  # for the fixed values that the device reads
+    sizes: Memory | None = None  # what the device reads of them
     graph: CudaGraph | None = None
 
 
@@ -59,40 +50,3 @@ class Replays:
         """Each is captured anew when its shape next comes."""
         for replay in self._kept.values():
             replay.graph = None
-
-
-@dataclass
-class Resolver:
-    """Splits a step's shape arithmetic off, by making its results inputs."""
-
-    model: StepModel
-    values: dict[str, Value] = field(default_factory=dict)  # outputs of the whole step, by name
-    sources: dict[str, str] = field(default_factory=dict)  # for each new input, the output that feeds it
-
-    def __post_init__(self) -> None:
-        g = self.model.builder
-        fixed_values.flatten_lookups(g)
-        self.model.outputs.update(remove_identities(g, self.model.outputs))
-        self._nodes = live_nodes(g.nodes, self.model.outputs.values())[0]
-        self.obstacle = fixed_values.obstacle(g, self._nodes)
-        self._reads = fixed_values.fixed_reads(g, self._nodes) if self.obstacle is None else []
-        found = dict.fromkeys(node.input(index) for node, index in self._reads)
-        self.values = {f"ort_ops.fixed/{number}": value for number, value in enumerate(found)}
-
-    @property
-    def keeps_buffers(self) -> bool:
-        """Whether a kernel of ONNX Runtime may move a buffer of its own when it meets another shape."""
-        return any(n.op_type in ("Gemm", "Conv", "ConvTranspose") and n.optional(2) is not None for n in self._nodes)
-
-    def resolve(self) -> None:
-        """Change the model. A value gets an input for each kind of reader, since some want it on the host."""
-        g, names = self.model.builder, {value: name for name, value in self.values.items()}
-        for node, index in self._reads:
-            value = node.input(index)
-            name = f"{names[value]}/{node.op_type}/{index}"
-            if name not in g.inputs:
-                g.add_input(name, value.like())
-                self.sources[name] = names[value]
-            with node.relinked():
-                node.inputs[index] = g.inputs[name]
-        self._reads = []

@@ -1,24 +1,31 @@
 """A step's state on a GPU. Steps on a recurring shape of batch are replayed as one CUDA graph, without waiting."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import onnx_ir
 import onnxruntime as ort
 
+from ort_ops.errors import BackendError
 from ort_ops.ir import dtypes
+from ort_ops.passes.schedule import fixed_values
 from ort_ops.passes.schedule.autocast import allow_tf32
+from ort_ops.passes.specialise.size_inputs import PREFIX
 from ort_ops.runtime import backends
 from ort_ops.runtime.cuda_driver import Gpu, Memory
+from ort_ops.runtime.generated import compiled, nvrtc
+from ort_ops.runtime.generated.definitions import CUDA_ABILITIES, Generator
 from ort_ops.runtime.gpu.capture import CudaGraph, NotCaptured
 from ort_ops.runtime.gpu.pool import Pool
-from ort_ops.runtime.gpu.replays import LOG, Replay, Replays, Resolver
+from ort_ops.runtime.gpu.replays import Replay, Replays
 from ort_ops.runtime.gpu.transfers import Batch, Transfers
 from ort_ops.runtime.session import Session
 from ort_ops.runtime.state import Feeds, Layout, Outcome, Slot, State, bind_array, fetched, lay_out
 from ort_ops.runtime.step_model import Placement, StepModel
+from ort_ops.runtime.variants import LOG, Variant, Variants
 from ort_ops.step.graph import StepGraph
 
 _SHARED_TYPES = (*dtypes.FLOATS, onnx_ir.DataType.INT8, onnx_ir.DataType.UINT8)
@@ -40,24 +47,22 @@ class GpuState(State):
         self._providers[position] = backends.CUDA, options
 
         self._frozen: dict[str, tuple[Slot, Memory]] = {}
-        self._model = self._sharing_frozen(step)
+        model = self._sharing_frozen(step)
         if options.get("use_tf32") in ("1", "True"):
-            allow_tf32(self._model.builder)
-        self._resolver = Resolver(self._model)
-        self.layout = Layout(arrays, self._model.in_place(arrays), self._model.loss_type)
+            allow_tf32(model.builder)
+        overwritten = model.in_place(arrays)
+        self.variants = Variants(model, overwritten, _generator(gpu) if placement.has_own_kernels else None)
+        self.layout = Layout(arrays, overwritten, model.loss_type)
         self._block = Memory(gpu, self.layout.size)
         for name, array in arrays.items():
             self.write(name, array)
         self._transfers = Transfers(gpu, self.layout)
         self._replays: Replays | None = Replays()
-        if not self._pool.works:
-            self._give_up_graphs("they need the cuda back end with its own memory pool")
-        elif self._resolver.obstacle is not None:
-            self._give_up_graphs(f"{self._resolver.obstacle} may do other work on each batch")
-        with self._opening() as session_options:
-            fixed = self._resolver.values if self._replays else None
-            self._whole = self._model.open_step(session_options, self._providers, fixed)
-        self._binding: ort.IOBinding | None = None
+        self.obstacles: dict[Variant, str] = {}  # why these run without CUDA graphs
+        self._keeps_buffers: set[Variant] = set()
+        self._sizes: Memory | None = None  # for steps that are not replayed
+        if not placement.has_own_kernels:
+            self._session_of(self.variants.stored)
         self._captured_with: tuple[int, int] | None = None
 
     @property
@@ -80,16 +85,14 @@ class GpuState(State):
     def advance(self, batch: Batch) -> Outcome:
         self._gpu.enter()
         self._transfers.deliver(batch)
-        replay = None if self._replays is None else self._replays.find(batch.shapes)
-        graph = None if replay is None or replay.memory is None else self._graph(replay, batch)
+        variant, sizes = self.variants.find(batch.feeds)
+        session = self._session_of(variant)
+        replay = None if self._replays is None or variant in self.obstacles else self._replays.find(batch.shapes)
+        graph = None if replay is None else self._graph(replay, variant, sizes, batch)
         if graph is not None:
             graph.launch()
-        elif replay is None or self._replays is None:
-            self._run_whole(batch)
-        elif replay.fixed is None:
-            replay.fixed = self._learn_fixed(batch)
         else:
-            self._run_resolved(replay, batch)
+            self._run_by_node(session, variant, sizes, batch)
         layout, base = self.layout, self._block.address
         self._gpu.copy(base + layout.state_start, base + layout.shadows_start, layout.shadow_bytes)
         outcome = self._transfers.fetch_results(self._block)
@@ -128,82 +131,73 @@ class GpuState(State):
                 g.inputs[name] = value
         return StepModel(graph, self._placement)
 
-    def _give_up_graphs(self, reason: str) -> None:
-        LOG.info("Steps run without CUDA graphs: %s.", reason)
-        self._replays = None
+    def _session_of(self, variant: Variant) -> Session:
+        if variant.session is None:
+            with self._opening() as options:
+                variant.session = variant.open(lambda model: model.open_step(options, self._providers))
+            g, hosted = variant.g, variant.session.host_inputs.difference(variant.recipes)
+            if not self._pool.works:
+                self._give_up_graphs(variant, "they need the cuda back end with its own memory pool")
+            elif variant.batch is None:
+                self._give_up_graphs(variant, "the step is not specialised")
+            elif (node := fixed_values.obstacle(g, g.nodes)) is not None:
+                self._give_up_graphs(variant, f"{node} may do other work on each batch")
+            elif hosted:
+                self._give_up_graphs(variant, f"a node reads {min(hosted)!r} on the host")
+            if any(node.is_a("Gemm", "Conv", "ConvTranspose") and node.optional(2) is not None for node in g.nodes):
+                self._keeps_buffers.add(variant)
+        return variant.session
 
-    def _run_whole(self, batch: Batch) -> None:
+    def _give_up_graphs(self, variant: Variant, reason: str) -> None:
+        LOG.info("Steps run without CUDA graphs: %s.", reason)
+        self.obstacles[variant] = reason
+
+    def _run_by_node(self, session: Session, variant: Variant, sizes: Feeds, batch: Batch) -> None:
+        # A kernel of ONNX Runtime may move a buffer of its own when it meets another shape.
+        if self._replays is not None and variant in self._keeps_buffers:
+            self._replays.drop_graphs()
+        self._sizes = self._on_device(session, sizes, self._sizes)
         with self._gpu.turn:
             # Binding copies an input that the host needs, and then has to be done for each step.
-            is_lasting = self._whole.host_inputs.issubset(batch.feeds)
-            if self._binding is None or not is_lasting:
-                self._binding = self._bind_step(self._whole)
-            self._bind_batch(self._whole, self._binding, batch)
-            self._whole.run_with_iobinding(self._binding)
+            if variant.binding is None or not session.host_inputs.issubset({*batch.feeds, *sizes}):
+                variant.binding = self._bind_step(session)
+            self._bind_batch(session, variant.binding, batch, sizes, self._sizes)
+            session.run_with_iobinding(variant.binding)
 
-    def _learn_fixed(self, batch: Batch) -> dict[str, np.ndarray]:
-        names = list(self._resolver.values)
-        with self._gpu.turn:
-            binding = self._bind_step(self._whole, names)
-            self._bind_batch(self._whole, binding, batch)
-            self._whole.run_with_iobinding(binding)
-        return dict(zip(names, fetched(binding, len(names)), strict=True))
+    def _on_device(self, session: Session, sizes: Feeds, memory: Memory | None) -> Memory:
+        """A block with those of these arrays that the device reads: `memory`, if that is large enough."""
+        slots, size = lay_out(sizes)
+        memory = Memory(self._gpu, size) if memory is None or memory.size < size else memory
+        if not session.host_inputs.issuperset(sizes):
+            block = np.zeros(size, np.uint8)
+            for name, array in sizes.items():
+                slots[name].within(block)[...] = array
+            memory.write(0, block)
+        return memory
 
-    @cached_property
-    def _resolved(self) -> Session:
-        self._resolver.resolve()
-        with self._opening() as options:
-            return self._model.open_step(options, self._providers)
-
-    def _run_resolved(self, replay: Replay, batch: Batch) -> None:
-        """A step that also lets each kernel plan for this shape, which it could not while being captured."""
-        session, replays = self._resolved, self._replays
-        assert replays is not None
-        if hosted := session.host_inputs.difference(self._resolver.sources):
-            self._give_up_graphs(f"a node reads {min(hosted)!r} on the host")
-            return self._run_whole(batch)
-        if self._resolver.keeps_buffers:
-            replays.drop_graphs()
-        fixed = self._fixed_inputs(replay)
-        slots, size = lay_out(fixed)
-        block, memory = np.zeros(size, np.uint8), Memory(self._gpu, size)
-        for name, array in fixed.items():
-            slots[name].within(block)[...] = array
-        memory.write(0, block)
-        with self._gpu.turn:
-            session.run_with_iobinding(self._bind_resolved(fixed, memory, batch))
-        replay.memory = memory
-
-    def _graph(self, replay: Replay, batch: Batch) -> CudaGraph | None:
-        assert self._replays is not None and replay.memory is not None
+    def _graph(self, replay: Replay, variant: Variant, sizes: Feeds, batch: Batch) -> CudaGraph | None:
+        session = variant.session
+        assert self._replays is not None and session is not None
         # A graph holds the batch's address, and writes to whatever was free in the pool.
         if (conditions := (self._transfers.inputs.address, self._pool.fingerprint())) != self._captured_with:
             self._replays.drop_graphs()
             self._captured_with = conditions
         if replay.graph is None:
-            options, fixed = ort.RunOptions(), self._fixed_inputs(replay)
+            options, replay.sizes = ort.RunOptions(), self._on_device(session, sizes, replay.sizes)
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")
             try:
                 with self._gpu.turn:
-                    binding = self._bind_resolved(fixed, replay.memory, batch)
-                    replay.graph = CudaGraph(self._gpu, partial(self._resolved.run_with_iobinding, binding, options))
+                    binding = self._bind_step(session)
+                    self._bind_batch(session, binding, batch, sizes, replay.sizes)
+                    replay.graph = CudaGraph(self._gpu, partial(session.run_with_iobinding, binding, options))
             except NotCaptured as reason:
-                self._give_up_graphs(str(reason))
+                self._give_up_graphs(variant, str(reason))
         return replay.graph
-
-    def _fixed_inputs(self, replay: Replay) -> dict[str, np.ndarray]:
-        return {name: (replay.fixed or {})[source] for name, source in self._resolver.sources.items()}
-
-    def _bind_resolved(self, fixed: Feeds, memory: Memory, batch: Batch) -> ort.IOBinding:
-        binding = self._bind_step(self._resolved)
-        self._bind_batch(self._resolved, binding, batch)
-        self._bind_either(self._resolved, binding, fixed, lay_out(fixed)[0], memory)
-        return binding
 
     def _bind_held(self, session: Session, fetches: Sequence[str]) -> ort.IOBinding:
         """A binding of the state and the frozen weights, whose first outputs go to the host."""
         binding = session.io_binding()
-        if session.host_inputs:
+        if any(not name.startswith(PREFIX) for name in session.host_inputs):
             self._gpu.wait()
         for port in session.get_inputs():
             if port.name in self.layout.state or port.name in self._frozen:
@@ -213,22 +207,29 @@ class GpuState(State):
             binding.bind_output(name, "cpu")
         return binding
 
-    def _bind_step(self, session: Session, fetches: Sequence[str] = ()) -> ort.IOBinding:
-        binding = self._bind_held(session, fetches)
+    def _bind_step(self, session: Session) -> ort.IOBinding:
+        binding = self._bind_held(session, ())
         for name, slot in self.layout.outputs.items():
             binding.bind_output(name, *slot.at(self._device, self._block.address))
         return binding
 
-    def _bind_batch(self, session: Session, binding: ort.IOBinding, batch: Batch) -> None:
-        self._bind_either(session, binding, batch.feeds, batch.slots, self._transfers.inputs)
-
-    def _bind_either(
-        self, session: Session, binding: ort.IOBinding, arrays: Feeds, slots: Mapping[str, Slot], memory: Memory
-    ) -> None:
+    def _bind_batch(self, session: Session, binding: ort.IOBinding, batch: Batch, sizes: Feeds, memory: Memory) -> None:
         """Bind each array, or its copy on the device, as the session wants it."""
-        hosted = session.host_inputs
-        for name, array in arrays.items():
-            if name in hosted:
-                bind_array(binding, name, array)
-            else:
-                binding.bind_input(name, *slots[name].at(self._device, memory.address))
+        for arrays, slots, block in (
+            (batch.feeds, batch.slots, self._transfers.inputs),
+            (sizes, lay_out(sizes)[0], memory),
+        ):
+            for name, array in arrays.items():
+                if name in session.host_inputs:
+                    bind_array(binding, name, array)
+                else:
+                    binding.bind_input(name, *slots[name].at(self._device, block.address))
+
+
+def _generator(gpu: Gpu) -> Generator | None:
+    try:
+        nvrtc.library()
+    except BackendError as error:
+        warnings.warn(f"Steps run unfused, and so more slowly: {error}", stacklevel=5)
+        return None
+    return Generator(CUDA_ABILITIES, partial(compiled.functions, gpu))

@@ -1,0 +1,1 @@
+"""Regions as CUDA source."""
