@@ -22,6 +22,16 @@ Tensor Call::input(size_t index) const {
     return tensor;
   }
 
+  describe_value(value, tensor);
+  check_type(tensor, parameter.traits);
+
+  void* address = nullptr;
+  check(api_, api_.GetTensorMutableData(const_cast<OrtValue*>(value), &address));
+  tensor.address = address;
+  return tensor;
+}
+
+void Call::describe_value(const OrtValue* value, Tensor& tensor) const {
   OrtTensorTypeAndShapeInfo* info = nullptr;
   check(api_, api_.GetTensorTypeAndShape(value, &info));
   const std::unique_ptr<OrtTensorTypeAndShapeInfo, void (*)(OrtTensorTypeAndShapeInfo*)> owner(
@@ -31,12 +41,6 @@ Tensor Call::input(size_t index) const {
   check(api_, api_.GetDimensionsCount(info, &rank));
   tensor.shape.resize(rank);
   check(api_, api_.GetDimensions(info, tensor.shape.data(), rank));
-  check_type(tensor, parameter.traits);
-
-  void* address = nullptr;
-  check(api_, api_.GetTensorMutableData(const_cast<OrtValue*>(value), &address));
-  tensor.address = address;
-  return tensor;
 }
 
 void Call::check_type(const Tensor& tensor, unsigned traits) const {
@@ -49,14 +53,24 @@ void Call::check_type(const Tensor& tensor, unsigned traits) const {
   fail("%s has type %s, but needs %s. Cast it.", tensor.name, describe(tensor.type).c_str(), expected.c_str());
 }
 
-void* Call::allocate_output(size_t index, const Shape& shape) {
-  if (!node_.wanted_outputs.at(index)) return nullptr;
+OrtValue* Call::output_value(size_t index, const Shape& shape) {
   element_count(shape);  // fails on an absurd size
   OrtValue* value = nullptr;
   check(api_, api_.KernelContext_GetOutput(context_, index, shape.data(), shape.size(), &value));
   if (!value) throw std::runtime_error("ONNX Runtime did not allocate an output.");
+  return value;
+}
+
+ElementType Call::output_type(size_t index, const Shape& shape) {
+  Tensor tensor;
+  describe_value(output_value(index, shape), tensor);
+  return tensor.type;
+}
+
+void* Call::allocate_output(size_t index, const Shape& shape) {
+  if (!node_.wanted_outputs.at(index)) return nullptr;
   void* address = nullptr;
-  check(api_, api_.GetTensorMutableData(value, &address));
+  check(api_, api_.GetTensorMutableData(output_value(index, shape), &address));
   return address;
 }
 

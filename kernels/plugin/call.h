@@ -22,6 +22,9 @@ class Call {
     return static_cast<T*>(allocate_output(index, shape));
   }
 
+  // Of an output that is wanted, and has this shape.
+  ElementType output_type(size_t index, const Shape& shape);
+
   // Uninitialised memory on the device, which lasts for this call's work.
   template <class T>
   T* scratch(int64_t count) {
@@ -39,6 +42,8 @@ class Call {
   OrtKernelContext* context_;
 
  private:
+  void describe_value(const OrtValue* value, Tensor& tensor) const;
+  OrtValue* output_value(size_t index, const Shape& shape);
   void check_type(const Tensor& tensor, unsigned traits) const;
   void* allocate_output(size_t index, const Shape& shape);
   void* allocate_scratch(size_t bytes);

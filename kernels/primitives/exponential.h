@@ -55,6 +55,20 @@ ORT_OPS_HOST_DEVICE float reciprocal(float x) {
 
 ORT_OPS_HOST_DEVICE double reciprocal(double x) { return 1 / x; }
 
+template <class A>
+ORT_OPS_HOST_DEVICE A sigmoid_of(A x) {
+  const A small = exp_nonpositive(-std::fabs(x));
+  return (x < 0 ? small : 1) * reciprocal(1 + small);
+}
+
+ORT_OPS_HOST_DEVICE float tanh_of(float x) {
+  const float small = exp_nonpositive(-2 * fabsf(x)), far = copysignf((1 - small) * reciprocal(1 + small), x);
+  const float near = x * polynomial(x * x, 1.f, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835);
+  return fabsf(x) < 0.25f ? near : far;
+}
+
+ORT_OPS_HOST_DEVICE double tanh_of(double x) { return tanh(x); }
+
 // The standard normal distribution function, given bell = exp(-x^2 / 2). The lower tail keeps its relative precision.
 ORT_OPS_HOST_DEVICE float normal_distribution(float x, float bell) {
   const float t = reciprocal(1 + 0.28125f * fabsf(x));

@@ -159,14 +159,12 @@ class Algebra:
             self._guards[relation, difference] = answer
         return answer
 
-    def note_equal(self, a: Exact, b: Exact) -> None:
-        """If the later of the two is one atom, the next pass over the graph will have the other in its place."""
-        earlier, later = sorted(
-            (a, b), key=lambda size: max((max(atoms, default=-1) for atoms in _terms(size)), default=-1)
-        )
-        ((atoms, scale), *others) = _terms(later).items()
-        if isinstance(later, Size) and not others and scale == len(atoms) == 1:
-            self.equalities.setdefault(later, earlier)
+    def note_zero(self, size: Size) -> None:
+        """If that gives its latest atom in terms of the others, the next pass over the graph will do without it."""
+        latest = max(atom for atoms in size.terms for atom in atoms)
+        if [atoms for atoms in size.terms if latest in atoms] == [(latest,)] and size.terms[latest,] in (1, -1):
+            atom = self._sizes[((latest,), 1),]
+            self.equalities.setdefault(atom, atom - size * size.terms[latest,])
 
     def evaluator(self, variables: Sequence[int]) -> Callable[[Exact], int] | None:
         """Gives any size's value for another batch. None if that fails a guard."""
@@ -220,7 +218,7 @@ def same(a: Any, b: Any) -> bool:
     if a == b or not isinstance(difference := a - b, Size):
         return a == b
     if answer := difference.algebra.decide(operator.eq, difference):
-        difference.algebra.note_equal(a, b)
+        difference.algebra.note_zero(difference)
     return answer
 
 

@@ -41,6 +41,17 @@ class Windows:
         sizes[axis], sizes[self.rank + axis] = self.kernel[axis], self.count[axis]
         return self.coordinates(axis).reshape(*sizes)
 
+    def pixels_seen(self, with_padding: bool) -> Value:
+        """For each window, how many of its taps fall on the image, but at least 1."""
+        total = self.image.builder.constant(1)
+        for axis in range(self.rank):
+            low: Any = 0
+            coordinates, high = self.coordinates(axis), self.image[axis]
+            if with_padding:
+                low, high = -self.before[axis], high + self.after[axis]
+            total = total[..., None] * ((coordinates >= low) & (coordinates < high)).astype(dtypes.INT64).sum(0)
+        return total.builder.Max(total, 1)
+
     def positions(self) -> Value:
         """The flat position of each tap of each window, as [taps, windows]. Padding is one past the end."""
         g = self.image.builder

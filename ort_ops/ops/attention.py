@@ -139,12 +139,46 @@ FUSED_ATTENTION_GRAD = define(
 )
 
 
+def _shapes_with_scores(*inputs: Any, **attributes: Any) -> list[Shape]:
+    _, _, _, q, k, _, bias, blanks, spans, _ = inputs
+    _check_grad(*inputs, **attributes)
+    if bias is None or blanks is not None or spans is not None:
+        raise InputError("needs Bias, and takes neither Blanks nor Spans.")
+    scores = _sizes(q)[0], attributes["heads"], _sizes(q)[1], _sizes(q if k is None else k)[1]
+    return [*_shapes_grad(*inputs), scores]
+
+
+def _backward_with_scores(d_out: Any, out: Any, stats: Any, *inputs: Any, **attributes: Any) -> list[Any]:
+    formulas = Formulas(*inputs, **attributes)
+    d_scores, *rest = formulas.score_gradient(d_out, out, stats)
+    return [*formulas.backward(d_scores, *rest), d_scores]
+
+
+# For a bias that trains, whose gradient is a sum of that of the scores.
+BIASED_ATTENTION_GRAD = define(
+    "BiasedAttentionGrad",
+    INTERNAL_DOMAIN,
+    inputs=FUSED_ATTENTION_GRAD.inputs,
+    outputs=(*FUSED_ATTENTION_GRAD.outputs, Port("dScores", types=("wide",))),
+    attributes=_ATTRIBUTES,
+    check=_shapes_with_scores,
+    shapes=_shapes_with_scores,
+    reference=_backward_with_scores,
+    decompose=_backward_with_scores,
+    sized_by=(),
+)
+
+
 @rule("FusedAttention", INTERNAL_DOMAIN)
 def _gradient(node: Node, d_out: Value | None, d_stats: Value | None) -> Gradients:
     inputs, attributes = FUSED_ATTENTION.arguments(node)
     out, stats = node.outputs
     d_out = idioms.zeros_like(out) if d_out is None else d_out
     found: list[Any] = [None] * 3
+    if d_stats is None and any(node.wanted[3:4]) and inputs[4] is None:
+        operands = *inputs[:5], None, inputs[6]
+        *found, d_scores = BIASED_ATTENTION_GRAD(d_out, out, stats, *operands, name=f"{node.name}_grad", **attributes)
+        return [*found, unbroadcast(d_scores, node.input(3))]
     if d_stats is None:
         found = FUSED_ATTENTION_GRAD(d_out, out, stats, *inputs, name=f"{node.name}_grad", **attributes)
         if not any(node.wanted[3:]):

@@ -1,12 +1,13 @@
 """Conv2d: convolution of channels-last images, with weights in ONNX's layout."""
 
 from dataclasses import asdict
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import Gradients, Node, Shape, Value, define, dims, dtypes, idioms, rule
+from ort_ops.ir import Gradients, Node, Shape, Value, contents, define, dims, dtypes, idioms, rule
 from ort_ops.ir.idioms import shape_of, size_of
 from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank, check_same_shape
 from ort_ops.ir.windows import Windows
@@ -138,3 +139,37 @@ CONV_2D_GRAD = define(
 def _gradient(node: Node, dy: Value) -> Gradients:
     inputs, attributes = CONV_2D.arguments(node)
     return CONV_2D_GRAD(dy, *inputs, name=f"{node.name}_grad", **attributes)
+
+
+def _image_shape(y: Any, w: Any, sizes: Any, **attributes: Any) -> list[Shape]:
+    check_same_shape("Shape", sizes, "an image shape", (4,))
+    known = contents.entries(sizes) if isinstance(sizes, Value) else sizes.tolist()
+    shape = tuple(dims.fresh() if size is None else size for size in ([None] * 4 if known is None else known))
+    if any(isinstance(size, int) and size < 0 for size in shape):
+        raise InputError(f"Shape is {dims.show(shape)}, but no size may be negative.")
+    check_same_shape("Y", y, "the output", _output_shape(SimpleNamespace(shape=shape), w, **attributes))
+    return [shape]
+
+
+# Conv2dGrad's dX, for an image of which only the shape is given.
+CONV_2D_TRANSPOSED = define(
+    "Conv2dTransposed",
+    INTERNAL_DOMAIN,
+    inputs=(Port("Y"), Port("W", types=("wide",)), Port("Shape", types=("int64",))),
+    outputs=(Port("X"),),
+    attributes=_ATTRIBUTES,
+    check=_image_shape,
+    shapes=_image_shape,
+    reference=lambda y, w, sizes, **attributes: _reference_grad(y, np.zeros(sizes), w, **attributes)[:1],
+    decompose=lambda y, w, sizes, **attributes: _decompose_grad(
+        y, idioms.full(sizes.reshape(4), 0, y), w, **attributes
+    )[:1],
+    autocast="always",
+)
+
+
+@rule("Conv2dTransposed", INTERNAL_DOMAIN)
+def _transposed_gradient(node: Node, d_x: Value) -> Gradients:
+    (y, w, _), attributes = CONV_2D_TRANSPOSED.arguments(node)
+    attributes["name"] = f"{node.name}_grad"
+    return [lambda: CONV_2D(d_x, w, **attributes)[0], lambda: CONV_2D_GRAD(y, d_x, w, **attributes)[1]]

@@ -55,6 +55,7 @@ INDEX_ADD = define(
     reference=_reference,
     decompose=_decompose,
     sized_by=("Rows",),
+    autocast="follows",
 )
 
 

@@ -48,7 +48,10 @@ def _decompose(x: Value, shape: Value) -> list[Value]:
         return [x]
     padded = g.vector(idioms.repeated(1, idioms.rank_of(x) - idioms.shape_of(shape)), shape)
     sizes = _target(padded)
-    axes: Any = g.NonZero(padded.equal(1))[0]
+    is_summed = padded.equal(1)
+    axes: Any = g.NonZero(is_summed)[0]
+    if (known := contents.integers(is_summed)) is not None:
+        axes = [axis for axis, summed in enumerate(known) if summed]
     if (
         sizes
         and x.shape

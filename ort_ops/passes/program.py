@@ -56,6 +56,35 @@ def _is_stale(stated: onnx_ir.Shape, inferred: dims.Shape | None) -> bool:
     )
 
 
+def _take_stated_size(reshaped: Value, stated: onnx_ir.Shape | None) -> None:
+    """Exporters compute a length by formulas of their own, beside a -1 that splits the last axis into heads.
+
+    Neither can then be inferred. But if the file states the size that this split would give, the length follows.
+    """
+    node, shape = reshaped.producer, reshaped.shape
+    if (
+        node is None
+        or not node.is_a("Reshape")
+        or not (before := node.input(0).shape)
+        or shape is None
+        or stated is None
+    ):
+        return
+    if (
+        len(stated) == len(shape) == len(before) + 1 >= 3
+        and shape[:-3] == before[:-2]
+        and not isinstance(shape[-3], int)
+    ):
+        heads = dims.quotient(before[-1:], shape[-1:])
+        if (
+            isinstance(heads, int)
+            and isinstance(stated[-2], int)
+            and stated[-2] == heads
+            and not isinstance(shape[-2], int)
+        ):
+            reshaped.shape = (*before[:-1], heads, shape[-1])
+
+
 def import_model(
     model: onnx_ir.Model, rewrite: Callable[[Node], Sequence[Value]] = lambda node: node.outputs
 ) -> Program:
@@ -90,6 +119,8 @@ def import_model(
         importer.add(node)
         for output in node.outputs:
             if output.name and (result := importer.values.get(output)) is not None:
+                if node.op_type == "Reshape":
+                    _take_stated_size(result, output.shape)
                 importer.values[output] = g.name(result, output.name)
     outputs = {str(output.name): importer.read(output) for output in graph.outputs}
     program = Program(model, g, {name: value for name, value in outputs.items() if value is not None})

@@ -1,6 +1,6 @@
 """A region as a program for kernels/ops/region/, which runs each instruction on a whole tile of elements.
 
-A tile is some turns of the two innermost loops. kernels/ops/region/program.h reads these words.
+A tile is some rows, each a run of the innermost loops. kernels/ops/region/program.h reads these words.
 """
 
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from ort_ops.regions.terms import Term, walk
 OPS = """constant load position inside store sum_into maximum_into minimum_into convert round_to where add subtract
 multiply divide mod maximum minimum power less less_equal equal normal_distribution negative absolute not sqrt exp log
 sigmoid tanh erf floor rint sin cos""".split()
+_SHORT_ROW, _LONGEST_JOINED = 32, 256
 _SAME_AS = {"and": "multiply", "or": "maximum", "branch": "where"}
 _FOLDS = {"add": "sum_into", "maximum": "maximum_into", "minimum": "minimum_into"}
 
@@ -26,15 +27,17 @@ def _held_as(dtype: DataType) -> int:
     return int(FLOAT if dtype == BOOL else dtype)
 
 
-def _nested(region: Region, derived: list[Any]) -> list[Loop]:
-    """At least two loops. Quotients and lookups are worked out once for each turn of all but the last."""
-    loops = list(region.loops)
-    reads = (
-        index for each in derived for index in ([each.dividend] if isinstance(each, Quotient) else [each.load.index])
-    )
-    if any(loops[-1] in index.steps for index in reads if loops):
-        loops.append(Loop(1))
-    return [*(Loop(1) for _ in range(2 - len(loops))), *loops]
+def _nested(region: Region, derived: list[Any]) -> tuple[list[Loop], int]:
+    """The loops, and how many of the innermost make up a row. Quotients and lookups are worked out once for each."""
+    reads = [each.dividend if isinstance(each, Quotient) else each.load.index for each in derived]
+    count, length = 0, 1
+    for loop in reversed(region.loops):
+        is_short = length < _SHORT_ROW and isinstance(loop.extent, int) and length * loop.extent <= _LONGEST_JOINED
+        if any(loop in index.steps for index in reads) or (count and not is_short):
+            break
+        count, length = count + 1, length * loop.extent if isinstance(loop.extent, int) else _SHORT_ROW
+    loops = [*region.loops, *[Loop(1)] * (not count)]
+    return [*[Loop(1)] * (len(loops) == max(count, 1)), *loops], max(count, 1)
 
 
 def encode(region: Region, slot: Callable[[Exact], int]) -> list[int]:
@@ -42,7 +45,7 @@ def encode(region: Region, slot: Callable[[Exact], int]) -> list[int]:
     buffers = {buffer: number for number, buffer in enumerate([*region.inputs, *(w.buffer for w in region.writes)])}
     used = (each for term in region.terms if term.index is not None for each in term.index.variables())
     derived: list[Any] = [each for each in dict.fromkeys(used) if not isinstance(each, Loop)]
-    loops = _nested(region, derived)
+    loops, column_loops = _nested(region, derived)
     variables: list[Variable] = [*loops, *derived]
     indices: dict[Index | None, int] = {}
 
@@ -55,7 +58,7 @@ def encode(region: Region, slot: Callable[[Exact], int]) -> list[int]:
         else [buffers[each.load.data], number(each.load.index), slot(each.size)]
         for each in derived
     ]
-    code = _Code(loops[-2])
+    code = _Code(loops[-1 - column_loops])
     for write in region.writes:
         is_reduced = write.term.op == "reduce"
         term = (
@@ -72,7 +75,11 @@ def encode(region: Region, slot: Callable[[Exact], int]) -> list[int]:
         [slot(index.constant), *(slot(index.step(v)) for v in variables)] for index in indices if index is not None
     ]
     tables = [[slot(loop.extent), int(loop.is_reduced)] for loop in loops], definitions, steps, instructions
-    return [registers, *(word for table in tables for word in (len(table), *(each for row in table for each in row)))]
+    return [
+        registers,
+        column_loops,
+        *(word for table in tables for word in (len(table), *(each for row in table for each in row))),
+    ]
 
 
 def _operands_first(term: Term) -> list[Term]:

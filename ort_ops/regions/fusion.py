@@ -102,4 +102,6 @@ def _rebuild(g: Graph, grouping: Grouping, members: Callable[[Sequence[Nest]], l
             node = g.append(Node(g, "Region", GENERATED, [*map(value_of, region.inputs)], {}, outputs=outputs))
             fused.regions[node], fused.members[node] = region, covered
     eliminate_dead_code(g)
+    for dead in fused.regions.keys() - set(g.nodes):
+        del fused.regions[dead]
     return fused

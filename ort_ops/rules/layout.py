@@ -7,6 +7,8 @@ from ort_ops.ir.idioms import reshape_like, shape_of, size_of
 from ort_ops.ops.index_add import index_add
 from ort_ops.ops.sum_to_shape import sum_to_shape, unbroadcast
 
+_SMALL_STEP = 64
+
 
 def by_positions(node: Node, dy: Value) -> Value:
     """The gradient of the first input of any node whose outputs are copies of its elements.
@@ -65,13 +67,25 @@ def split(node: Node, *gradients: Value | None) -> Gradients:
     return [node.builder.Concat(*parts, axis=node.attribute("axis"))]
 
 
+def _spaced_out(x: Value, axis: int, step: int, most: Value) -> Value:
+    """With zeros after each element along the axis, so that they lie `step` apart. A step over `most` counts as that."""
+    if step == 1:
+        return x
+    apart = x.builder.vector(step) if step <= _SMALL_STEP else x.builder.Min(x.builder.Max(most, 1), step)
+    padded = idioms.pad(x.builder.Unsqueeze(x, [axis + 1]), [0], apart - 1, [axis + 1])
+    return padded.reshape(shape_of(x, 0, axis), size_of(x, axis) * apart, shape_of(x, axis + 1))
+
+
 @rule("Slice")
 def slice_(node: Node, dy: Value) -> Gradients:
     g, x, starts = node.builder, node.input(0), node.builder.vector(node.input(1))
     axes = idioms.arange(shape_of(starts)) if node.optional(3) is None else g.vector(node.input(3))
     steps = [1] if node.optional(4) is None else contents.integers(node.input(4))
-    if steps is None or set(steps) != {1}:
+    listed = contents.integers(axes)
+    if steps is None or (set(steps) != {1} and (min(steps, default=0) < 1 or listed is None or dy.rank is None)):
         return [by_positions(node, dy)]
+    for axis, step in zip(listed, steps, strict=True) if set(steps) != {1} else ():
+        dy = _spaced_out(dy, axis % idioms.static_rank(dy), step, size_of(x, axis))
     before, after = shape_of(x)[axes], shape_of(dy)[axes]
     first = g.Min(g.Max(g.Where(starts < 0, starts + before, starts), 0), before)
     return [idioms.pad(dy, first, before - first - after, axes)]

@@ -1,7 +1,5 @@
 """Pooling. A tie in a maximum goes to the first element, as in PyTorch."""
 
-from typing import Any
-
 import ml_dtypes
 
 from ort_ops.errors import GradientError
@@ -51,14 +49,9 @@ def _spread_evenly(geometry: Windows, per_window: Value, x: Value) -> Value:
 
 @rule("AveragePool")
 def average_pool(node: Node, dy: Value) -> Gradients:
-    geometry, divisor = _geometry(node, dy), node.builder.constant(1)
-    for axis in range(geometry.rank):
-        low: Any = 0
-        coordinates, high = geometry.coordinates(axis), geometry.image[axis]
-        if node.attribute("count_include_pad"):
-            low, high = -geometry.before[axis], high + geometry.after[axis]
-        divisor = divisor[..., None] * ((coordinates >= low) & (coordinates < high)).astype(dtypes.INT64).sum(0)
-    return [_spread_evenly(geometry, dy / node.builder.Max(divisor, 1).astype(dy), node.input(0))]
+    geometry = _geometry(node, dy)
+    divisor = geometry.pixels_seen(bool(node.attribute("count_include_pad")))
+    return [_spread_evenly(geometry, dy / divisor.astype(dy), node.input(0))]
 
 
 def _norm_factors(node: Node, dy: Value) -> tuple[Value, Value]:

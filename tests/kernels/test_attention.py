@@ -7,7 +7,7 @@ import pytest
 
 import ort_ops
 from ort_ops.ir import dtypes
-from ort_ops.ops.attention import FUSED_ATTENTION, FUSED_ATTENTION_GRAD
+from ort_ops.ops.attention import BIASED_ATTENTION_GRAD, FUSED_ATTENTION, FUSED_ATTENTION_GRAD
 from ort_ops.ops.attention_spans import ATTENTION_SPANS
 from ort_ops.ops.seeded_dropout import draw_keys
 from tests.support import TOLERANCE, assert_close, is_float, open_session, run
@@ -164,3 +164,25 @@ def test_long_sequences_stay_accurate(device_backend):
     arrays = operands(np.random.default_rng(5), 2, 8000, 8, 8)
     arrays["V"] += 0.5  # so that rounding errors of one sign would add up
     compare(device_backend, "float32", arrays, "long")
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("sizes", [(49, 49, 32, 32), (130, 70, 64, 64), (9, 35, 5, 3)], ids=str)
+def test_the_gradient_of_the_scores(sizes, precision, device_backend):
+    random, dtype, settings = (
+        np.random.default_rng(0),
+        float_type(precision),
+        attributes(precision, kv_heads=2, dropout=0.25),
+    )
+    arrays = {name: array.astype(dtype.numpy()) for name, array in operands(random, *sizes, kv_heads=2).items()}
+    arrays |= {"Bias": masks(*sizes[:2], random)["smooth"].astype(dtypes.wide(dtype).numpy()), "Step": np.array(3)}
+    g = ort_ops.Builder()
+    given = {name: g.input(name, array.dtype, array.shape) for name, array in arrays.items()}
+    inputs = [given.get(port.name) for port in FUSED_ATTENTION.inputs]
+    d_scores = BIASED_ATTENTION_GRAD(given["dOut"], *FUSED_ATTENTION(*inputs, **settings), *inputs, **settings)[3]
+    exact = {name: array.astype(np.float64) if is_float(array) else array for name, array in arrays.items()}
+    inputs = [exact.get(port.name) for port in FUSED_ATTENTION.inputs]
+    expected = BIASED_ATTENTION_GRAD.reference(
+        exact["dOut"], *FUSED_ATTENTION.reference(*inputs, **settings), *inputs, **settings
+    )
+    assert_close(run(g.model(d=d_scores), arrays, device_backend)["d"], expected[3], PRECISIONS[precision])

@@ -101,7 +101,9 @@ void differentiate_tile(const Backward<A>& p, int64_t batch, int64_t head, int64
       A undropped[kTileKeys];
       for (int64_t i = 0; i < tile.keys; ++i) weights[i] = undropped[i] = exp_nonpositive(weights[i] - peak) * share;
       tile.drop(row, weights, d);
-      for (int64_t i = 0; i < tile.keys; ++i) d[i] = undropped[i] * (d[i] - delta) * scale;
+      for (int64_t i = 0; i < tile.keys; ++i) d[i] = undropped[i] * (d[i] - delta);
+      if (p.d_scores) std::copy_n(d, tile.keys, p.d_scores + p.row(batch, head, query + row) * p.keys() + tile.key);
+      for (int64_t i = 0; i < tile.keys; ++i) d[i] *= scale;
       tile.clear_blanks(row, d);
     }
     add_to_keys(p.d_v, tile.scores[0], d_out);
@@ -173,7 +175,8 @@ void attend_backward(Cpu& call, const Backward<T>& p) {
                                p.stats,
                                copies.like(p.d_q, p.heads),
                                copies.like(p.d_k, p.kv_heads()),
-                               copies.like(p.d_v, p.kv_heads())};
+                               copies.like(p.d_v, p.kv_heads()),
+ p.d_scores};
     differentiate_wide(call, wide);
     copies.write_back(wide.d_q, p.d_q);
     copies.write_back(wide.d_k, p.d_k);
@@ -194,6 +197,6 @@ void find_spans(Cpu& call, const MaskRows<T>& mask) {
   });
 }
 
-static const Registration<Cpu, FusedAttention, FusedAttentionGrad, AttentionSpans> registration;
+static const Registration<Cpu, FusedAttention, FusedAttentionGrad, BiasedAttentionGrad, AttentionSpans> registration;
 
 }  // namespace ort_ops::attention

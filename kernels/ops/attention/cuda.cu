@@ -60,6 +60,6 @@ void find_spans(Cuda& call, const MaskRows<T>& mask) {
   call.launch(find_row_spans<T>, ceil_div(mask.rows, kSpanWarps), 32 * kSpanWarps, mask);
 }
 
-static const Registration<Cuda, FusedAttention, FusedAttentionGrad, AttentionSpans> registration;
+static const Registration<Cuda, FusedAttention, FusedAttentionGrad, BiasedAttentionGrad, AttentionSpans> registration;
 
 }  // namespace ort_ops::attention

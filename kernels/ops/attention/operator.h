@@ -87,14 +87,17 @@ struct FusedAttention : Settings {
   }
 };
 
-struct FusedAttentionGrad : Settings {
+template <bool kOfScores>
+struct AttentionGradient : Settings {
   using Settings::Settings;
 
   static Signature signature() {
-    return {kInternalDomain,
-            "FusedAttentionGrad",
-            Operands::after({{"dOut"}, {"Out"}, {"Stats", kWide}}),
-            {{"dQ", kOptional}, {"dK", kOptional}, {"dV", kOptional}}};
+    Signature found{kInternalDomain,
+                    kOfScores ? "BiasedAttentionGrad" : "FusedAttentionGrad",
+                    Operands::after({{"dOut"}, {"Out"}, {"Stats", kWide}}),
+                    {{"dQ", kOptional}, {"dK", kOptional}, {"dV", kOptional}}};
+    if (kOfScores) found.outputs.push_back({"dScores", kWide});
+    return found;
   }
 
   template <class T, class Device>
@@ -118,9 +121,20 @@ struct FusedAttentionGrad : Settings {
     problem.d_out = operands.out(d_out.data<T>()), problem.out = operands.out(out.data<T>());
     problem.stats = stats.data<Wide<T>>();
     operands.locate(gradients[0], gradients[1], gradients[2], problem.d_q, problem.d_k, problem.d_v);
+    if constexpr (kOfScores) {
+      if (!operands.bias || operands.blanks || operands.spans) fail("needs Bias, and takes neither Blanks nor Spans.");
+      const Shape shape{problem.batch, problem.heads, problem.queries(), problem.keys()};
+      problem.d_scores = call.template output<Wide<T>>(3, shape);
+      if (out.size() == 0) call.fill_zeros(problem.d_scores, element_count(shape));
+      // The kernels that make dQ make this too.
+      if (!problem.d_q.data) problem.d_q.data = call.template scratch<T>(operands.q.size());
+    }
     if (out.size() > 0 && problem.keys() > 0) attend_backward(call, problem);
   }
 };
+
+using FusedAttentionGrad = AttentionGradient<false>;
+using BiasedAttentionGrad = AttentionGradient<true>;
 
 template <class T>
 struct MaskRows {

@@ -162,7 +162,12 @@ __global__ void __launch_bounds__(kThreads)
       }
       d_scores.for_each([&](A& d, int i, int j) {
         const A weight = exp_nonpositive(weights.values[i][j] - rows[i].peak) * rows[i].share;
-        d = tile.is_blank(i, j) ? 0 : weight * (tile.drop(d, i, j) - rows[i].delta) * p.scale;
+        d = tile.is_blank(i, j) ? 0 : weight * (tile.drop(d, i, j) - rows[i].delta);
+        const int64_t query = tile.query_at(i), key = tile.key + first_column() + j;
+        if (p.d_scores && !owns_keys && at.column == 0 && query < p.queries() && key < p.keys()) {
+          p.d_scores[p.row(at.batch, head, query) * p.keys() + key] = d;
+        }
+        d *= p.scale;
         weights.values[i][j] = tile.drop(weight, i, j);
       });
       d_own.add_weighted(memory, d_scores, owns_keys, owns_keys ? tile.queries(p.q) : tile.keys(p.k), at.column);

@@ -83,6 +83,7 @@ __global__ void __launch_bounds__(L::kThreads, L::kBlocks)
     scores.for_each([&](float& score, int own, int slot) {
       score = power_of_two(score) * (d_weights.at(own, slot) - rows[own].delta);
     });
+    if (p.d_scores) block.write_scores(scores, key, p.d_scores);
     add_weighted<L>(sums, scores, keys);
   });
   sums.for_each([&](float& sum, int, int) { sum *= p.scale; });

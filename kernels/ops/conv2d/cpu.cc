@@ -55,6 +55,6 @@ void convolve_backward(Cpu& call, const Convolution& given, const T* dy, const T
   wide.finish();
 }
 
-static const Registration<Cpu, Conv2d, Conv2dGrad> registration;
+static const Registration<Cpu, Conv2d, Conv2dGrad, Conv2dTransposed> registration;
 
 }  // namespace ort_ops

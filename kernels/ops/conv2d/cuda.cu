@@ -1,4 +1,5 @@
 #include "ops/conv2d/cudnn.cuh"
+#include "ops/conv2d/depthwise.cuh"
 #include "ops/conv2d/direct.cuh"
 #include "ops/conv2d/side_stream.cuh"
 #include "ops/conv2d/tf32x3.cuh"
@@ -103,6 +104,7 @@ class Product {
 template <class T>
 void convolve(Cuda& call, const Convolution& conv, const T* x, const Wide<T>* w, T* y) {
   if constexpr (!std::is_same_v<T, double>) {
+    if (cuda::depthwise::suits(conv, {x, y})) return cuda::depthwise::output(call, conv, x, w, y);
     if (cuda::thin::output(call, conv, x, w, y)) return;
   }
   cuda::Product<T>(call, conv).output(x, w, y);
@@ -112,20 +114,18 @@ template <class T>
 void convolve_backward(Cuda& call, const Convolution& conv, const T* dy, const T* x, const Wide<T>* w, T* d_x,
                        Wide<T>* d_w) {
   if constexpr (!std::is_same_v<T, double>) {
+    if (cuda::depthwise::suits(conv, {dy, x, d_x})) {
+      return cuda::side_by_side(
+          call, d_w, [&] { cuda::depthwise::weight_gradient(call, conv, dy, x, d_w); }, d_x,
+          [&] { cuda::depthwise::image_gradient(call, conv, dy, w, d_x); });
+    }
     if (d_w && cuda::thin::weight_gradient(call, conv, dy, x, d_w)) d_w = nullptr;
   }
   cuda::Product<T> product(call, conv);
-  if (!d_x || !d_w) {
-    if (d_x) product.image_gradient(dy, w, d_x);
-    if (d_w) product.weight_gradient(dy, x, d_w);
-    return;
-  }
-  const cuda::SideStream side(call.stream());
-  product.weight_gradient(dy, x, d_w);
-  call.switch_to(side.get());
-  product.image_gradient(dy, w, d_x);
+  cuda::side_by_side(
+      call, d_w, [&] { product.weight_gradient(dy, x, d_w); }, d_x, [&] { product.image_gradient(dy, w, d_x); });
 }
 
-static const Registration<Cuda, Conv2d, Conv2dGrad> registration;
+static const Registration<Cuda, Conv2d, Conv2dGrad, Conv2dTransposed> registration;
 
 }  // namespace ort_ops

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cinttypes>
 
 #include "plugin/call.h"
@@ -101,6 +102,31 @@ struct Conv2dGrad {
     }
     if (d_x) call.fill_zeros(d_x, x.size());
     if (d_w) call.fill_zeros(d_w, w.size());
+  }
+
+  ConvolutionOptions options;
+};
+
+// Conv2dGrad's dX, for an image of which only the shape is given.
+struct Conv2dTransposed {
+  static Signature signature() {
+    return {kInternalDomain, "Conv2dTransposed", {{"Y"}, {"W", kWide}, {"Shape", kInt64 | kOnHost}}, {{"X"}}};
+  }
+
+  explicit Conv2dTransposed(const Attributes& attributes) : options(attributes) {}
+
+  template <class T, class Device>
+  void run(Device& call) const {
+    const Tensor y = call.input(0), w = call.input(1), sizes = call.input(2);
+    sizes.require_shape({4}, "an image shape");
+    const Tensor x{"X", y.type, Shape(sizes.data<int64_t>(), sizes.data<int64_t>() + 4)};
+    if (*std::min_element(x.shape.begin(), x.shape.end()) < 0) fail("Shape is %s, but no size may be negative.", describe(x.shape).c_str());
+    const Convolution conv = options.of(x, w);
+    y.require_shape(conv.windows.output_shape(conv.filters), "the output");
+    T* image = call.template output<T>(0, x.shape);
+    if (x.size() == 0 || w.size() == 0) return call.fill_zeros(image, x.size());
+    convolve_backward(call, conv, y.data<T>(), static_cast<const T*>(nullptr), w.data<Wide<T>>(), image,
+                      static_cast<Wide<T>*>(nullptr));
   }
 
   ConvolutionOptions options;

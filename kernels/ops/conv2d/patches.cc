@@ -1,8 +1,8 @@
 #include "ops/conv2d/patches.h"
 
+#include "ops/conv2d/depthwise_loops.h"
 #include "ops/conv2d/sweep.h"
 #include "primitives/cpu/gemm.h"
-#include "primitives/cpu/isa.h"
 
 namespace ort_ops::cpu {
 namespace {
@@ -11,12 +11,6 @@ namespace {
 constexpr int kBlockRows = 96, kBlockDepth = 256, kBlockColumns = 256;
 // How a weight gradient's sums are split. It must not depend on the machine.
 constexpr int kEnoughTasks = 32;
-
-template <class A>
-void multiply_add(const A* a, const A* b, int64_t count, A* sums) {
-#pragma GCC ivdep
-  for (int64_t i = 0; i < count; ++i) sums[i] += a[i] * b[i];
-}
 
 // The weights of these taps as a matrix [taps, inputs, groups, outputs]. Backwards, the filters are the inputs.
 template <class A>
@@ -44,40 +38,6 @@ const A* arrange_weights(Cpu& call, const Convolution& conv, const A* w, const s
     }
   });
   return matrix;
-}
-
-// Where the rows of a product go.
-template <class A>
-struct Target {
-  A* data;
-  Grid places;
-  int64_t channels, channel_step;
-
-  void write(Span rows, Span columns, const A* block) const {
-    places.each(rows, [&](int64_t i, int64_t at) {
-      A* to = data + at + columns.first * channel_step;
-      if (channel_step == 1) return void(std::copy_n(block + i * columns.count, columns.count, to));
-      for (int64_t j = 0; j < columns.count; ++j) to[j * channel_step] = block[i * columns.count + j];
-    });
-  }
-};
-
-template <class A>
-void multiply_depthwise(Cpu& call, const Sweep<A>& sweep, const A* matrix, const Target<A>& target) {
-  const int64_t channels = target.channels;
-  const Pieces rows{sweep.windows.size(), ceil_div(8192, channels)};
-  for_tasks<A>(call, rows.count(), rows.size * channels, [&](int64_t task, A* block) {
-    std::fill_n(block, rows.size * channels, 0);
-    vectorized([&] {
-      for (size_t tap = 0; tap < sweep.taps.size(); ++tap) {
-        const A *seen = sweep.source + sweep.taps[tap], *weights = matrix + tap * channels;
-        sweep.windows.each(rows[task], [=](int64_t i, int64_t at) {
-          multiply_add(seen + at, weights, channels, block + i * channels);
-        });
-      }
-    });
-    target.write(rows[task], {0, channels}, block);
-  });
 }
 
 template <class A>
@@ -120,26 +80,6 @@ void sum_products(Cpu& call, const Convolution& conv, const Sweep<A>& sweep, con
       sweep.gather(group, rows, strip, patches);
       gemm<A>({band.count, strip.count, rows.count}, {dy + rows.first * conv.filters + filter, conv.filters, true},
               {patches, strip.count}, {sums, conv.depth(), k ? sums : nullptr});
-    }
-  });
-}
-
-template <class A>
-void sum_depthwise(Cpu& call, const Sweep<A>& sweep, const A* dy, int64_t channels, Pieces parts, A* partial) {
-  const int64_t taps = sweep.taps.size();
-  for_tasks<A>(call, parts.count(), channels, [&](int64_t part, A* sums) {
-    A* totals = partial + part * channels * taps;
-    std::fill_n(totals, channels * taps, 0);
-    const Pieces steps = Pieces::even(parts[part].count, kBlockRows);
-    for (int64_t k = 0; k < steps.count() * taps; ++k) {
-      const Span rows{parts[part].first + steps[k / taps].first, steps[k / taps].count};
-      const A *seen = sweep.source + sweep.taps[k % taps], *gradient = dy + rows.first * channels;
-      std::fill_n(sums, channels, 0);
-      vectorized([&] {
-        sweep.windows.each(
-            rows, [=](int64_t i, int64_t at) { multiply_add(seen + at, gradient + i * channels, channels, sums); });
-      });
-      for (int64_t c = 0; c < channels; ++c) totals[c * taps + k % taps] += sums[c];
     }
   });
 }

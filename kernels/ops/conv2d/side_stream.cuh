@@ -3,6 +3,7 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 
 #include "primitives/cuda/device.cuh"
 
@@ -46,5 +47,15 @@ class SideStream {
   Lane& lane_;
   std::lock_guard<std::mutex> lock_;
 };
+
+// Starts those of two pieces of work that are wanted. The call may launch nothing afterwards.
+template <class First, class Second>
+void side_by_side(Cuda& call, bool wants_first, const First& first, bool wants_second, const Second& second) {
+  std::optional<SideStream> side;
+  if (wants_first && wants_second) side.emplace(call.stream());
+  if (wants_first) first();
+  if (side) call.switch_to(side->get());
+  if (wants_second) second();
+}
 
 }  // namespace ort_ops::cuda

@@ -51,8 +51,10 @@ struct Padded {
       for (int64_t line = first; line < last; ++line) {
         const int64_t row = line % height - down.before;
         A* to = copy + line * row_step;
-        std::fill_n(to, row_step, 0);
-        if (row < 0 || row >= pixels.rows) continue;
+        const bool is_margin = row < 0 || row >= pixels.rows;
+        std::fill_n(to, is_margin ? row_step : across.before * channels, 0);
+        if (is_margin) continue;
+        std::fill_n(to + row_step - across.after * channels, across.after * channels, 0);
         const A* from = original + line / height * pixels.image_step + row * pixels.row_step;
         to += across.before * channels;
         if (channel_step == 1) std::copy_n(from, pixels.columns * channels, to);
@@ -97,6 +99,22 @@ struct Sweep {
     if (length < kStep || length >= kLong) return void(memcpy(to, from, length * sizeof(A)));
     for (int64_t i = 0; i + kStep < length; i += kStep) memcpy(to + i, from + i, 16);
     memcpy(to + length - kStep, from + length - kStep, 16);
+  }
+};
+
+// Where the rows of a product go.
+template <class A>
+struct Target {
+  A* data;
+  Grid places;
+  int64_t channels, channel_step;
+
+  void write(Span rows, Span columns, const A* block) const {
+    places.each(rows, [&](int64_t i, int64_t at) {
+      A* to = data + at + columns.first * channel_step;
+      if (channel_step == 1) return void(std::copy_n(block + i * columns.count, columns.count, to));
+      for (int64_t j = 0; j < columns.count; ++j) to[j * channel_step] = block[i * columns.count + j];
+    });
   }
 };
 

@@ -2,7 +2,7 @@
 // products are therefore brought into that form, a step at a time.
 #include <algorithm>
 
-#include "ops/linear/cublas_lt.cuh"
+#include "primitives/cuda/cublas_lt.cuh"
 #include "ops/linear/moves.cuh"
 #include "plugin/registry.h"
 #include "primitives/cuda/loops.cuh"

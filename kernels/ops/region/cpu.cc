@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "ops/region/tiles.h"
 #include "plugin/registry.h"
 
@@ -16,8 +18,8 @@ struct Cut {
 Cut choose_cut(const Plan& plan) {
   const int64_t total = element_count(plan.extents), wanted = std::clamp<int64_t>(total / kLeastTask, 1, kMostTasks);
   int64_t results = 1, most = 0;
-  for (size_t loop = 0; loop < plan.extents.size(); ++loop) {
-    if (!plan.program.loops[loop].is_reduced) results *= plan.extents[loop];
+  for (size_t loop = 0; loop < plan.program.loops.size(); ++loop) {
+    if (!plan.program.loops[loop].is_reduced) results *= plan.extent_of(loop);
   }
   Cut cut{};
   for (size_t loop = 0; loop < plan.extents.size(); ++loop) {

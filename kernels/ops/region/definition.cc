@@ -27,6 +27,7 @@ class Reader {
     if (!read.launches.empty()) return read;
     Program& program = read.program;
     program.registers = word();
+    program.column_loops = word();
     program.loops = records<Loop>();
     program.derived = records<Derived>();
     program.indices = records<int64_t>(1 + program.variables());
@@ -66,11 +67,16 @@ std::shared_ptr<const Definition> find_definition(int64_t key) {
 }
 
 Bound::Bound(Call& call, const Definition& definition) : sizes(call.input(0).data<int64_t>()) {
+  // On the CPU, ONNX Runtime turns a float16 node into a float32 one if it does that to the node's neighbours.
+  const auto may_be_widened = [&](const Operand& operand) {
+    return operand.type == ElementType::kFloat16 && definition.launches.empty();
+  };
   buffers.reserve(definition.inputs.size() + definition.outputs.size());
   for (const Operand& expected : definition.inputs) {
     const Tensor input = call.input(1 + buffers.size());
     const int64_t count = sizes[expected.sizes[0]];
-    if (input.type != expected.type || input.size() != count) {
+    const bool is_widened = may_be_widened(expected) && input.type == ElementType::kFloat32;
+    if ((input.type != expected.type && !is_widened) || input.size() != count) {
       fail("An input is %s%s, where %" PRId64 " elements of %s were foreseen. Report this.",
            describe(input.type).c_str(), describe(input.shape).c_str(), count, describe(expected.type).c_str());
     }
@@ -79,8 +85,9 @@ Bound::Bound(Call& call, const Definition& definition) : sizes(call.input(0).dat
   for (const Operand& output : definition.outputs) {
     Shape shape = output.sizes;
     for (int64_t& size : shape) size = sizes[size];
-    void* data = call.output<void>(buffers.size() - definition.inputs.size(), shape);
-    buffers.push_back({data, output.type, element_count(shape)});
+    const size_t index = buffers.size() - definition.inputs.size();
+    const ElementType type = may_be_widened(output) ? call.output_type(index, shape) : output.type;
+    buffers.push_back({call.output<void>(index, shape), type, element_count(shape)});
   }
 }
 

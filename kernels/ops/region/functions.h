@@ -23,17 +23,6 @@ inline float log_of(float x) {
   return x > 0 ? (x < INFINITY ? found : x) : x == 0 ? -INFINITY : NAN;
 }
 
-inline float sigmoid_of(float x) {
-  const float small = exp_nonpositive(-std::fabs(x));
-  return (x < 0 ? small : 1) / (1 + small);
-}
-
-inline float tanh_of(float x) {
-  const float small = exp_nonpositive(-2 * std::fabs(x)), far = std::copysign((1 - small) / (1 + small), x);
-  const float near = x * polynomial(x * x, 1.f, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835);
-  return std::fabs(x) < 0.25f ? near : far;
-}
-
 inline float erf_of(float x) {
   const float far = 1 - 2 * normal_distribution(std::fabs(x) * -1.41421356f, exp_nonpositive(-x * x));
   const float near = x * 1.12837917f * polynomial(x * x, 1.f, -1.f / 3, .1f, -1.f / 42, 1.f / 216, -1.f / 1320);
@@ -42,8 +31,6 @@ inline float erf_of(float x) {
 
 inline double exp_of(double x) { return std::exp(x); }
 inline double log_of(double x) { return std::log(x); }
-inline double sigmoid_of(double x) { return 1 / (1 + std::exp(-x)); }
-inline double tanh_of(double x) { return std::tanh(x); }
 inline double erf_of(double x) { return std::erf(x); }
 
 // These pass NaN on.

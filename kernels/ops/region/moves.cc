@@ -26,19 +26,22 @@ template <class A, class T>
 const A* load_as(const T* data, int64_t count, const Places places, A* space) {
   const int columns = places.columns;
   const int64_t step = places.column_step;
-  const auto is_inside = [=](int64_t start) {
-    return lesser(start, start + (columns - 1) * step) >= 0 && greater(start, start + (columns - 1) * step) < count;
-  };
+  const int64_t least = -places.least_offset(), limit = count - places.most_offset();
+  const auto is_inside = [=](int64_t start) { return start >= least && start < limit; };
   if constexpr (std::is_same_v<A, T>) {
-    if (places.rows == 1 && step == 1 && is_inside(places.start(0))) return data + places.start(0);
+    if (places.rows == 1 && places.is_dense() && is_inside(places.start(0))) return data + places.start(0);
   }
   run<T>([=] {
     for (int row = 0; row < places.rows; ++row) {
       const int64_t start = places.start(row);
       A* __restrict to = space + row * columns;
       if (!is_inside(start)) {
-        for (int64_t j = 0, at = start; j < columns; ++j, at += step)
+        for (int j = 0; j < columns; ++j) {
+          const int64_t at = start + places.offset(j);
           to[j] = at >= 0 && at < count ? converted<A>(data[at]) : 0;
+        }
+      } else if (places.spread) {
+        for (int j = 0; j < columns; ++j) to[j] = converted<A>(data[start + places.offset(j)]);
       } else if (step == 1) {
         for (int j = 0; j < columns; ++j) to[j] = converted<A>(data[start + j]);
       } else if (step == 0) {
@@ -90,7 +93,8 @@ A fold_row(const A* values, int count, A start, Fold fold) {
 
 template <class A, class Fold>
 void fold_tile(const A* values, Places places, Total<A>* totals, A* __restrict space, A start, Fold fold) {
-  if (places.row_step == 0 && places.column_step == 0) places.columns *= places.rows, places.rows = 1;
+  const bool is_even = !places.spread;
+  if (places.row_step == 0 && places.column_step == 0 && is_even) places.columns *= places.rows, places.rows = 1;
   const int columns = places.columns;
   if (places.row_step == 0 && places.rows > 1) {
     for (int j = 0; j < columns; ++j) space[j] = fold(values[j], values[columns + j]);
@@ -101,12 +105,12 @@ void fold_tile(const A* values, Places places, Total<A>* totals, A* __restrict s
   }
   for (int row = 0; row < places.rows; ++row, values += columns) {
     Total<A>* to = totals + places.start(row);
-    if (places.column_step == 0) {
+    if (is_even && places.column_step == 0) {
       *to = fold(*to, Total<A>(fold_row(values, columns, start, fold)));
-    } else if (places.column_step == 1) {
+    } else if (is_even && places.column_step == 1) {
       for (int j = 0; j < columns; ++j) to[j] = fold(to[j], Total<A>(values[j]));
     } else {
-      for (int j = 0; j < columns; ++j, to += places.column_step) *to = fold(*to, Total<A>(values[j]));
+      for (int j = 0; j < columns; ++j) to[places.offset(j)] = fold(to[places.offset(j)], Total<A>(values[j]));
     }
   }
 }
@@ -134,7 +138,9 @@ void fill(const Instruction& instruction, Places places, void* space) {
       if (instruction.op == Op::kConstant) {
         std::fill_n(to, columns, A(bit_cast<Total<A>>(instruction.detail)));
       } else if (instruction.op == Op::kPosition) {
-        for (int j = 0; j < columns; ++j) to[j] = start + j * step;
+        for (int j = 0; j < columns; ++j) to[j] = start + places.offset(j);
+      } else if (places.spread) {
+        for (int j = 0; j < columns; ++j) to[j] = start + places.offset(j) >= 0;
       } else if ((start >= 0) == (last >= 0)) {
         std::fill_n(to, columns, start >= 0);
       } else {
@@ -154,9 +160,11 @@ void store(const Instruction& instruction, const void* values, Places given, con
         for (int row = 0; row < places.rows; ++row) {
           const auto* from = static_cast<const decltype(a)*>(values) + row * places.columns;
           T* __restrict to = static_cast<T*>(buffer.data) + places.start(row);
-          for (int j = 0; places.column_step == 1 && j < places.columns; ++j) to[j] = converted<T>(from[j]);
-          for (int j = 0; places.column_step != 1 && j < places.columns; ++j)
-            to[j * places.column_step] = converted<T>(from[j]);
+          if (!places.spread && places.column_step == 1) {
+            for (int j = 0; j < places.columns; ++j) to[j] = converted<T>(from[j]);
+          } else {
+            for (int j = 0; j < places.columns; ++j) to[places.offset(j)] = converted<T>(from[j]);
+          }
         }
       });
     });

@@ -2,17 +2,27 @@
 #pragma once
 
 #include "ops/region/definition.h"
+#include "primitives/integers.h"
 
 namespace ort_ops::region {
+
+struct Spread {
+  std::vector<int64_t> offsets;
+  int64_t least, most;
+};
 
 // Where the elements of a tile are, as positions in a buffer.
 struct Places {
   int rows, columns;
   int64_t first, row_step, column_step;
   const int64_t* starts;  // of the rows, if they are not evenly spaced
+  const Spread* spread = nullptr;  // likewise for the columns
 
+  int64_t offset(int column) const { return spread ? spread->offsets[column] : column * column_step; }
+  int64_t least_offset() const { return spread ? spread->least : lesser(0, offset(columns - 1)); }
+  int64_t most_offset() const { return spread ? spread->most : greater(0, offset(columns - 1)); }
   int64_t start(int row) const { return starts ? starts[row] : first + row * row_step; }
-  bool is_dense() const { return !starts && column_step == 1 && (rows == 1 || row_step == columns); }
+  bool is_dense() const { return !starts && !spread && column_step == 1 && (rows == 1 || row_step == columns); }
 };
 
 // Returns where the elements are: in the buffer itself, or else in `space`. Those outside the buffer are 0, since a

@@ -37,7 +37,8 @@ struct Instruction {
 
 struct Program {
   int64_t registers = 0;
-  std::vector<Loop> loops;  // from the outside in; at least two
+  int64_t column_loops = 1;  // how many of the innermost make up a row of a tile
+  std::vector<Loop> loops;  // from the outside in; more than those
   std::vector<Derived> derived;
   std::vector<int64_t> indices;  // each a constant, and a step for each loop and derived variable
   std::vector<Instruction> instructions;

@@ -1,47 +1,10 @@
 // Walks one task's share of a region's loops, a tile at a time, and runs the program on each.
 #pragma once
 
-#include <algorithm>
-
 #include "ops/region/arithmetic.h"
-#include "ops/region/moves.h"
-#include "primitives/cpu/workers.h"
+#include "ops/region/plan.h"
 
 namespace ort_ops::region {
-
-// Elements: a program's live registers then stay in the first-level cache.
-constexpr int kTile = 768, kSquareTile = 32;
-
-// What all tasks of one run share.
-struct Plan {
-  Plan(const Program& program, const Bound& bound) : program(program), bound(bound), steps(program.indices) {
-    for (int64_t& step : steps) step = bound.sizes[step];
-    for (const Loop& loop : program.loops) extents.push_back(bound.sizes[loop.extent]);
-    const size_t inner = extents.size() - 1;
-    bool turns = false;
-    for (const Instruction& each : program.instructions) {
-      if (ElementType(each.type) != ElementType::kFloat32 || each.op == Op::kConvert) width = 8;
-      turns |= each.index >= 0 && std::abs(step(each.index, inner)) > 8 && step(each.index, inner - 1) == 1;
-    }
-    columns = cpu::Pieces::even(extents[inner], turns ? kSquareTile : kTile, 16).size;
-    columns = lesser(columns, extents[inner]);
-    rows = lesser(kTile / columns, extents[inner - 1]);
-  }
-
-  int64_t constant(int64_t index) const { return steps[index * (1 + program.variables())]; }
-  int64_t step(int64_t index, size_t variable) const { return steps[index * (1 + program.variables()) + 1 + variable]; }
-  // In words. The odd line keeps the registers out of each other's cache sets.
-  int64_t register_size() const { return ceil_div(rows * columns * width, 64) * 8 + 8; }
-  int64_t memory() const {
-    return (program.registers + 1) * register_size() + (program.derived.size() + 1) * rows + 2 * extents.size() +
-           2 * program.registers + 2 * program.instructions.size();
-  }
-
-  const Program& program;
-  const Bound& bound;
-  std::vector<int64_t> steps, extents;
-  int rows, columns, width = 4;
-};
 
 class Task {
  public:
@@ -77,6 +40,7 @@ class Task {
     if (index < 0) return {rows, columns, 0, 0, 0, nullptr};
     const size_t loops = plan_.extents.size();
     Places found{rows, columns, plan_.constant(index), plan_.step(index, loops - 2), plan_.step(index, loops - 1), {}};
+    if (columns > 1) found.spread = plan_.spread(index);
     for (size_t loop = 0; loop < loops; ++loop) found.first += at_[loop] * plan_.step(index, loop);
     for (size_t variable = 0; variable < known; ++variable) {
       const int64_t step = plan_.step(index, loops + variable), *values = derived_ + variable * plan_.rows;

@@ -10,17 +10,22 @@ from ort_ops.passes.recognise import (
     norm_tails,
     norms,
     own_loss,
+    recurrent,
+    scatter,
+    windows,
 )
 
 # Each group makes one sweep over the graph, and sees what those before it made.
 SWEEPS = [
+    [windows.padded_convolution, recurrent.layer, *scatter.PATTERNS],
+    windows.PATTERNS,
     channels_last.PATTERNS,
     [norm_tails.residual, norm_tails.relu, norm_tails.pool],
     [norms.norm_node, norms.layer_norm, norms.rms_norm, norms.bias],
     [norms.sum_before_norm, norms.norm_after_sum],
     [activations.gelu, activations.microsoft_gelu, activations.swish, activations.spelled_out, own_loss.cross_entropy],
     [attention.attention],
-    [linear.product, linear.bias, linear.flattened_rows],
+    [linear.product, linear.bias, linear.flattened_rows, linear.stacked_product],
     [linear_joins.packed_projections, linear_joins.padded_logits, activations.relu, activations.softmax],
 ]
 

@@ -5,6 +5,7 @@ Transposes at the borders of a region stay alive.
 """
 
 from collections.abc import Callable
+from operator import ge
 from typing import Any
 
 from ort_ops.ir import Miss, Node, Value, contents, dims, dtypes, idioms, pattern, table, windows
@@ -12,7 +13,7 @@ from ort_ops.ir.formulas import op
 from ort_ops.ir.idioms import shape_of, size_of, static_rank
 from ort_ops.ir.queries import made_by, number
 from ort_ops.ops.batch_norm import BATCH_NORM
-from ort_ops.ops.conv2d import CONV_2D
+from ort_ops.ops.conv2d import CONV_2D, CONV_2D_TRANSPOSED
 from ort_ops.ops.max_pool2d import MAX_POOL_2D
 from ort_ops.ops.sum_to_shape import sum_to_shape
 from ort_ops.passes.canonicalise.batch_norm import BORDER, first_order, last_order, normalise_rows, to_first
@@ -83,6 +84,33 @@ def _conv(node: Node) -> Value | None:
     weights = w if rank == 4 else g.Unsqueeze(w, [2])
     attributes = {"name": node.name, "group": group, "channels_first": int(as_it_is), **spacing}
     y = _on_images(x if as_it_is else _to_last(x, rank), lambda image: CONV_2D(image, weights, **attributes)[0])
+    return to_first(y if bias is None or _is_zero(bias) else BATCH_NORM(y, None, idioms.widen(bias))[0])
+
+
+@pattern("convolution", op.ConvTranspose())
+def _transposed_conv(node: Node) -> Value | None:
+    g, x, w, bias = node.builder, node.input(0), idioms.widen(node.input(1)), node.optional(2)
+    if not _is_image(x) or w.shape is None or w.rank != x.rank:
+        raise Miss("it is not known to have one or two spatial axes")
+    rank, group, spacing = static_rank(x), node.attribute("group"), _spacing(node, shape_of(w, 2))
+    extra = [0] * (4 - rank) + (node.attribute("output_padding") or [0] * (rank - 2))
+    if (
+        node.attribute("output_shape")
+        or node.attribute("auto_pad").startswith("SAME")
+        or any(map(ge, extra, spacing["strides"]))
+    ):
+        raise Miss("it works out its own padding, or adds a whole stride")
+    weights, pads = w if rank == 4 else g.Unsqueeze(w, [2]), spacing["pads"]
+
+    def spread(image: Value) -> Value:
+        covered = (shape_of(image, 1, 3) - 1) * spacing["strides"] + (shape_of(weights, 2) - 1) * spacing["dilations"]
+        sides = covered + [
+            more + 1 - before - after for more, before, after in zip(extra, pads[:2], pads[2:], strict=True)
+        ]
+        shape = g.vector(size_of(image, 0), sides, size_of(w, 1) * group)
+        return CONV_2D_TRANSPOSED(image, weights, shape, name=node.name, group=group, **spacing)[0]
+
+    y = _on_images(_to_last(x, rank), spread)
     return to_first(y if bias is None or _is_zero(bias) else BATCH_NORM(y, None, idioms.widen(bias))[0])
 
 
@@ -159,4 +187,4 @@ def _cast_like(node: Node) -> Value | None:
     return None if like is None else node.input(0).astype(like)
 
 
-PATTERNS = [_conv, _max_pool, _frozen_norm, _mean, _elementwise, _transpose, _shape, _cast_like]
+PATTERNS = [_conv, _transposed_conv, _max_pool, _frozen_norm, _mean, _elementwise, _transpose, _shape, _cast_like]

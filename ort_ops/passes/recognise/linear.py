@@ -1,7 +1,8 @@
-"""Products with a matrix, and the bias and reshapes around them, as Linear."""
+"""Products with a matrix, and the bias and reshapes around them, as Linear; products of stacks as BatchProduct."""
 
-from ort_ops.ir import Miss, Node, Results, Value, dtypes, made_by, only_reader, pattern
+from ort_ops.ir import Miss, Node, Results, Value, dtypes, idioms, made_by, only_reader, pattern
 from ort_ops.ir.formulas import op, ours
+from ort_ops.ops.batch_product import BATCH_PRODUCT
 from ort_ops.ops.linear import LINEAR, rebuilt
 
 
@@ -50,3 +51,25 @@ def flattened_rows(node: Node, x: Value, flatten: Node, linear: Node) -> Results
     if not (before and flat and y and after) or before[-1] != flat[-1] or after != (*before[:-1], y[-1]):
         return None
     return rebuilt(linear, x=x)
+
+
+def _untransposed(x: Value) -> tuple[Value, int]:
+    """What a factor is stored as, and whether that is transposed."""
+    rank, turn = idioms.static_rank(x), made_by(x, "Transpose")
+    is_swap = turn is not None and turn.attribute("perm") == [*range(rank - 2), rank - 1, rank - 2]
+    return (turn.input(0), 1) if turn and is_swap else (x, 0)
+
+
+@pattern("a stack of products", lambda a, b: op.MatMul(a, b))
+def stacked_product(node: Node, a: Value, b: Value) -> Results:
+    if a.dtype not in dtypes.FLOATS or not a.shape or not b.shape or len(a.shape) < 3 or len(b.shape) < 3:
+        return None
+    if a.rank != b.rank or any(m != n and 1 in (m, n) for m, n in zip(a.shape[:-2], b.shape[:-2], strict=True)):
+        raise Miss("one factor is broadcast")
+    (left, transposed_a), (right, transposed_b) = _untransposed(a), _untransposed(b)
+    if a.shape[:-2] != b.shape[:-2]:  # nearly always equal when the batch comes, and then this is nothing
+        left, right = (
+            x.builder.Expand(x, x.builder.vector(idioms.shape_of(y, 0, -2), 1, 1))
+            for x, y in ((left, right), (right, left))
+        )
+    return BATCH_PRODUCT(left, right, name=node.name, transposed_a=transposed_a, transposed_b=transposed_b)

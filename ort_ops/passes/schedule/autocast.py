@@ -32,6 +32,8 @@ def autocast(g: Graph, precision: str) -> None:
         floats = [value for index in tied if (value := node.optional(index)) is not None]
         if policy == "never" or not is_plain(node) or floats[0].dtype != dtypes.FLOAT:
             return None
+        if node.is_a("Gather") and not node.input(1).rank:  # its gradient is a Pad, which lacks bfloat16
+            return None
         if policy == "follows" and not any(origin(value) in born_half for value in floats):
             return None
         inputs = [as_half(v) if v is not None and index in tied else v for index, v in enumerate(node.inputs)]

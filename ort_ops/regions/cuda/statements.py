@@ -58,7 +58,7 @@ def _shift(divisor: int) -> int:
 
 
 def _multiplier(divisor: int) -> int:
-    return ((1 << _shift(divisor)) - divisor << 32) // divisor + 1
+    return ((1 << _shift(divisor)) - divisor << 32) // max(divisor, 1) + 1  # 0 comes with a launch that is not chosen
 
 
 class Statements:

@@ -1,7 +1,7 @@
 """Compiles CUDA source with NVRTC, which `onnxruntime-gpu[cuda]` installs."""
 
 import ctypes
-import sys
+import fnmatch
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
@@ -10,7 +10,7 @@ from typing import Any
 
 from ort_ops.errors import BackendError
 
-_FILE = "nvrtc64_130_0.dll" if sys.platform == "win32" else "libnvrtc.so.13"
+_FILE, _BUILTINS = "libnvrtc.so.13", "libnvrtc-builtins.so.13*"
 # A product fused into a sum in one kernel and not in another would make a recomputed value differ from the first.
 OPTIONS = ("--std=c++17", "--fmad=false")
 
@@ -18,9 +18,11 @@ OPTIONS = ("--std=c++17", "--fmad=false")
 @cache
 def library() -> ctypes.CDLL:
     wheels = metadata.distributions(name="nvidia-cuda-nvrtc")
-    installed = (str(path.locate()) for wheel in wheels for path in wheel.files or () if path.name == _FILE)
+    installed = {path.name: str(path.locate()) for wheel in wheels for path in wheel.files or ()}
     try:
-        return ctypes.CDLL(next(installed, _FILE))
+        for name in fnmatch.filter(installed, _BUILTINS):  # which NVRTC looks for by name, and not beside itself
+            ctypes.CDLL(installed[name])
+        return ctypes.CDLL(installed.get(_FILE, _FILE))
     except OSError:
         raise BackendError(f"{_FILE} is missing. Run: pip install 'onnxruntime-gpu[cuda,cudnn]'") from None
 

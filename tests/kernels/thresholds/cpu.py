@@ -107,7 +107,7 @@ def convolutions(source, size):
         yield at(f.convolution, channels=[edge // 3 + 1], filters=near(edge), stride=2, channels_first=1)
     yield at(f.convolution, channels=near(source("ops/conv2d/merged_groups.h").kVector // 2), groups=[5, 6])
     depthwise = {"channels": 1, "filters": 1, "groups": 16}
-    yield at(f.convolution, **line, width=near(rows) + near(patches.after("size(), ceil_div(") // 16), **depthwise)
+    yield at(f.convolution, **line, width=near(rows) + near(7), **depthwise)
     yield at(f.convolution, height=7, width=8, taps=[1, 2], stride=[2, 3], **depthwise)
 
 

@@ -169,7 +169,7 @@ def products(source, size):
             yield at(f.linear, **{"rows": [other], "columns": [other], "depth": [other], axis: sizes}, tf32=1)
     yield at(f.linear, rows=past(large // 512**2), columns=[512], depth=[512], tf32=1)
     yield at(
-        f.linear, rows=past(source("ops/linear/cublas_lt.cuh").kManyResults // 1024 - 1), columns=[1024], depth=[8]
+        f.linear, rows=past(source("primitives/cuda/cublas_lt.cuh").kManyResults // 1024 - 1), columns=[1024], depth=[8]
     )
     if size == 4:
         tile = source("ops/linear/moves.cuh").kTransposeTile

@@ -23,7 +23,7 @@ NO_THRESHOLDS = {
     # Counts of other things than elements.
     "ops/conv2d/cudnn.cu": "kAlignment kMost kMostPlans",
     "ops/first_fault/operator.h": "kEntries",
-    "ops/linear/cublas_lt.cuh": "kMostPlans",
+    "primitives/cuda/cublas_lt.cuh": "kMostPlans",
     "primitives/dropout_mask.h": "kKeyLimit kKeys",
     "ops/sequence_pool/cuda_gradients.cu": "kInputs",
     "ops/sequence_softmax/cuda.cu": "kInputs",

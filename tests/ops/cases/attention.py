@@ -40,6 +40,12 @@ CASES = [
         error="Bias has shape [1, 1, 1, 3], which does not broadcast to [1, 1, 2, 2].",
     ),
     Case(GRAD, "packed", gradient_inputs(eighths(1, 2, 3), None, None, eighths(1, 1, 1, 2)), costly=True),
+    Case(
+        "BiasedAttentionGrad",
+        "plain",
+        gradient_inputs(eighths(1, 2, 1), eighths(1, 3, 1), eighths(1, 3, 2), eighths(1, 1, 1, 3)),
+        costly=True,
+    ),
     Case(SPANS, "plain", [floats([[[[0, 0], [0, 1]]]])], expected=[integers([[[[0, 2, 0], [0, 2, 1]]]])]),
     Case(
         SPANS,

@@ -1,4 +1,4 @@
-from tests.ops.cases import Case, floats, normal
+from tests.ops.cases import Case, floats, integers, normal
 
 UNEVEN = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 0, 1], "group": 2}
 CASES = [
@@ -18,6 +18,7 @@ CASES = [
         {**UNEVEN, "channels_first": 1},
         costly=True,
     ),
+    Case("Conv2dTransposed", "uneven", [normal(2, 2, 2, 2), normal(2, 2, 2, 2), integers([2, 3, 3, 4])], UNEVEN),
     Case(
         "Conv2d",
         "channels",

@@ -21,6 +21,7 @@ struct ProductForm {
   int64_t left_stride, right_stride, out_stride;
   ElementType type, out_type;
   bool left_transposed, right_transposed, tf32;
+  int64_t count = 1, left_step = 0, right_step = 0;  // for a batch, whose results are dense
 };
 
 struct ProductData {
@@ -83,7 +84,13 @@ struct Description {
       : operation(operation_of(form, bias)),
         a(layout_of(form.type, form.depth, form.columns, form.right_stride, form.right_transposed)),
         b(layout_of(form.type, form.rows, form.depth, form.left_stride, form.left_transposed)),
-        out(layout_of(form.out_type, form.rows, form.columns, form.out_stride, false)) {}
+        out(layout_of(form.out_type, form.rows, form.columns, form.out_stride, false)) {
+    if (form.count == 1) return;
+    for (const Descriptor* layout : {&a, &b, &out}) set<int32_t>(api().set_layout, *layout, kBatchCount, form.count);
+    set(api().set_layout, a, kBatchStep, form.right_step);
+    set(api().set_layout, b, kBatchStep, form.left_step);
+    set(api().set_layout, out, kBatchStep, form.rows * form.out_stride);
+  }
 
   Descriptor operation, a, b, out;
 };
@@ -116,7 +123,7 @@ inline std::optional<Choice> choose(void* handle, const Description& product, ui
 inline uint64_t workspace_for(const ProductForm& form) {
   constexpr int64_t kManyResults = 1 << 21;
   const bool is_half = form.type == ElementType::kFloat16 || form.type == ElementType::kBFloat16;
-  return is_half && form.rows * form.columns >= kManyResults ? 0 : 32 << 20;
+  return is_half && form.count * form.rows * form.columns >= kManyResults ? 0 : 32 << 20;
 }
 
 struct Plan {
@@ -126,7 +133,7 @@ struct Plan {
 
 inline Plan plan_for(const ProductForm& form, const Description& product, bool has_bias, uint32_t alignment) {
   constexpr size_t kMostPlans = 4096;
-  using Key = std::array<int64_t, 14>;
+  using Key = std::array<int64_t, 17>;
   static std::mutex mutex;
   static auto& handles = *new std::map<int, void*>;
   static auto& plans = *new LruCache<Key, Plan>(kMostPlans);
@@ -145,6 +152,9 @@ inline Plan plan_for(const ProductForm& form, const Description& product, bool h
                 form.right_transposed,
                 form.tf32,
                 alignment,
+                form.count,
+                form.left_step,
+                form.right_step,
                 device};
   const std::lock_guard lock(mutex);
   return plans.get(key, [&] {

@@ -1,0 +1,44 @@
+"""Sums by index, as graph networks write them. ONNX Runtime's own add in an order that changes from run to run."""
+
+from ort_ops.ir import Node, Results, Value, dtypes, idioms, made_by, pattern
+from ort_ops.ir.formulas import op
+from ort_ops.ir.idioms import shape_of, size_of
+from ort_ops.ops.index_add import index_add
+
+
+def _rows(indices: Value) -> Value | None:
+    """One index for each row, if all of a row's are the same."""
+    source = node.input(0) if (node := made_by(indices, "Expand")) else indices
+    is_column = source.shape is not None and source.rank == indices.rank and set(source.shape[1:]) <= {1}
+    return idioms.expand(source.reshape(-1), size_of(indices, 0)) if is_column else None
+
+
+@pattern("a sum by index", lambda data, indices, updates: op.ScatterElements(data, indices, updates, reduction="add"))
+def added_elements(node: Node, data: Value, indices: Value, updates: Value) -> Results:
+    if (
+        data.dtype not in dtypes.FLOATS
+        or not data.shape
+        or not updates.shape
+        or node.attribute("axis") % len(data.shape)
+    ):
+        return None
+    if data.shape[1:] != updates.shape[1:] or (rows := _rows(indices)) is None:
+        return None
+    return data + index_add(updates, rows, size_of(data, 0))
+
+
+@pattern("a sum by index", lambda data, indices, updates: op.ScatterND(data, indices, updates, reduction="add"))
+def added_slices(node: Node, data: Value, indices: Value, updates: Value) -> Results:
+    if data.dtype not in dtypes.FLOATS or not indices.shape or indices.shape[-1] != 1:
+        return None
+    rows = indices.reshape(node.builder.Size(indices))
+    return data + index_add(updates.reshape(shape_of(rows), shape_of(data, 1)), rows, size_of(data, 0))
+
+
+@pattern("a lookup", lambda data, indices: op.GatherND(data, indices, batch_dims=0))
+def looked_up_rows(node: Node, data: Value, indices: Value) -> Results:
+    fits = data.dtype in dtypes.FLOATS and indices.shape and indices.shape[-1] == 1
+    return node.builder.Gather(data, node.builder.Squeeze(indices, [-1]), name=node.name) if fits else None
+
+
+PATTERNS = [added_elements, added_slices, looked_up_rows]
