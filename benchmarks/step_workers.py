@@ -1,11 +1,12 @@
 """One contender of the training-step benchmark, in a process of its own.
 
-It does what is slow to prepare, says so, and waits for its turn. Then it reports its figures as a line of JSON,
-and stays until its input ends.
+It does what is slow to prepare, says so, and waits for its turn. Then it reports its figures as a line of JSON.
 """
 
+import fcntl
+import importlib
 import json
-import resource
+import os
 import statistics
 import sys
 import time
@@ -23,7 +24,7 @@ RATE, BATCHES, WARM_UP, ROUNDS, ROUND_SECONDS = 1e-4, 4, 8, 5, 0.2
 @dataclass
 class Contender:
     step: Callable[[], Any]  # trains on the next batch; `float` of the result waits for it
-    tensor_bytes: Callable[[], int]  # the most that it has held on the GPU
+    tensor_bytes: int = 0  # the most that it has held on the GPU
     first_step_seconds: float = 0.0
     losses: tuple[float, ...] = ()
 
@@ -50,20 +51,19 @@ def export(folder: Path, model: str, device: str) -> None:
         np.savez(folder / f"{model}-{index}.npz", **{name: tensor.numpy() for name, tensor in batch.items()})
 
 
-def ours(folder: Path, model: str, device: str, precision: str, threads: int) -> Callable[[], Contender]:
+def ours(folder: Path, model: str, device: str, precision: str, threads: int) -> Contender:
     import ort_ops
 
-    def start() -> Contender:
-        batches = cycle([dict(np.load(folder / f"{model}-{index}.npz")) for index in range(BATCHES)])
-        started = time.perf_counter()
-        options: dict[str, Any] = {"loss": "cross_entropy", "optimizer": "adamw", "lr": RATE, "precision": precision}
-        trainer: Any = ort_ops.Trainer(folder / f"{model}.onnx", device, threads=threads, **options)
-        return Contender(lambda: trainer.step(next(batches)), lambda: trainer._stepper.state.size).warm_up(started)
+    batches = cycle([dict(np.load(folder / f"{model}-{index}.npz")) for index in range(BATCHES)])
+    started = time.perf_counter()
+    options: dict[str, Any] = {"loss": "cross_entropy", "optimizer": "adamw", "lr": RATE, "precision": precision}
+    trainer: Any = ort_ops.Trainer(folder / f"{model}.onnx", device, threads=threads, **options)
+    contender = Contender(lambda: trainer.step(next(batches))).warm_up(started)
+    contender.tensor_bytes = trainer._stepper.state.size if device == "cuda" else 0
+    return contender
 
-    return start
 
-
-def pytorch(model: str, device: str, precision: str, threads: int, compiled: bool) -> Callable[[], Contender]:
+def pytorch(model: str, device: str, precision: str, threads: int, compiled: bool) -> Contender:
     import torch
 
     from benchmarks.architectures import MODELS
@@ -80,65 +80,72 @@ def pytorch(model: str, device: str, precision: str, threads: int, compiled: boo
             logits = module(*(x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs))
             return torch.nn.functional.cross_entropy(logits.flatten(0, -2), target.flatten())
 
-    def start() -> Contender:
-        made = MODELS[model].batches(device, BATCHES)
-        batches = cycle([[x.pin_memory() if on_gpu else x for x in batch.values()] for batch in made])
-        started = time.perf_counter()
-        module.to(device, memory_format=torch.channels_last)
-        optimizer = torch.optim.AdamW(module.parameters(), RATE, fused=True)
-        forward = torch.compile(loss_of, mode="reduce-overhead") if compiled else loss_of
+    made = MODELS[model].batches(device, BATCHES)
+    batches = cycle([[x.pin_memory() if on_gpu else x for x in batch.values()] for batch in made])
+    started = time.perf_counter()
+    module.to(device, memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(module.parameters(), RATE, fused=True)
+    forward = torch.compile(loss_of, mode="reduce-overhead") if compiled else loss_of
 
-        def step() -> Any:
-            optimizer.zero_grad()
-            loss = forward(*(x.to(device, non_blocking=True) for x in next(batches)))
-            loss.backward()
-            optimizer.step()
-            return loss.detach()
+    def step() -> Any:
+        optimizer.zero_grad()
+        loss = forward(*(x.to(device, non_blocking=True) for x in next(batches)))
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
 
-        contender = Contender(step, torch.cuda.max_memory_reserved if compiled else torch.cuda.max_memory_allocated)
-        contender.warm_up(started)
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats()  # cuDNN's search for algorithms takes much memory, once
-        return contender
-
-    if not compiled:
-        return start
-    ready = start()
-    return lambda: ready
+    contender = Contender(step).warm_up(started)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()  # cuDNN's search for algorithms takes much memory, once
+        contender.milliseconds(1)
+        contender.tensor_bytes = torch.cuda.max_memory_reserved() if compiled else torch.cuda.max_memory_allocated()
+        torch.cuda.empty_cache()
+    return contender
 
 
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+def _resident_bytes(field: str) -> int:
+    """VmRSS is the present size, and VmHWM the peak."""
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024
 
 
-def main(who: str, folder: str, model: str, device: str, precision: str, threads: str) -> None:
-    if who == "export":
-        return export(Path(folder), model, device)
-    if who == "ours":
-        import ort_ops  # noqa: F401
-    else:
-        import torch  # noqa: F401
-        from transformers import BertModel, GPT2LMHeadModel  # noqa: F401
-    imported = _resident_bytes()
-    if who == "ours":
-        start = ours(Path(folder), model, device, precision, int(threads))
-    else:
-        start = pytorch(model, device, precision, int(threads), who == "compiled")
-    print("@ready", flush=True)
-    sys.stdin.readline()
-    contender = start()
-    count = max(2, round(ROUND_SECONDS * 1e3 / contender.milliseconds(2)))
-    times = [contender.milliseconds(count) for _ in range(ROUNDS)]
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - imported
-    figures = {
+def _figures(contender: Contender, imported: int, is_timed: bool = True) -> dict[str, Any]:
+    count = max(2, round(ROUND_SECONDS * 1e3 / contender.milliseconds(2))) if is_timed else 1
+    times = [contender.milliseconds(count) for _ in range(ROUNDS if is_timed else 1)]
+    return {
         "ms": statistics.median(times),
         "spread": max(times) / min(times) - 1,
-        "bytes": contender.tensor_bytes() if device == "cuda" else resident,
+        "bytes": contender.tensor_bytes or _resident_bytes("VmHWM") - imported,
         "first_step_seconds": contender.first_step_seconds,
         "losses": contender.losses,
     }
+
+
+def _wait_for_turn() -> None:
+    print("@ready", flush=True)
+    sys.stdin.readline()
+
+
+def main(who: str, folder: str, model: str, device: str, precision: str, threads: str) -> None:
+    """`who` is export, ours, pytorch, or warm: ours again, with the kernels that that compiled."""
+    if who == "export":
+        return export(Path(folder), model, device)
+    importlib.import_module("benchmarks.architectures" if who == "pytorch" else "ort_ops")
+    imported, settings = _resident_bytes("VmRSS"), (model, device, precision, int(threads))
+    if who != "pytorch":
+        os.environ["ORT_OPS_CACHE"] = f"{os.environ['ORT_OPS_CACHE']}/{model}-{precision}"
+        _wait_for_turn()
+        figures = {who: _figures(ours(Path(folder), *settings), imported, is_timed=who == "ours")}
+    elif device == "cpu":
+        _wait_for_turn()
+        figures = {"eager": _figures(pytorch(*settings, compiled=False), imported)}
+    else:
+        with Path(folder, "lock").open("w") as lock:  # cuDNN times its algorithms now, and remembers them
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            peers = {"eager": pytorch(*settings, compiled=False)}
+        peers["compiled"] = pytorch(*settings, compiled=True)
+        _wait_for_turn()
+        figures = {name: _figures(peer, imported) for name, peer in peers.items()}
     print("@" + json.dumps(figures), flush=True)
-    sys.stdin.read()
 
 
 if __name__ == "__main__":

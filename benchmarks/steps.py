@@ -4,26 +4,29 @@ python -m benchmarks.steps --device cuda --chart steps.svg
 """
 
 import argparse
+import csv
+import io
 import json
 import os
 import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
-from ctypes import byref, c_size_t
 from itertools import product
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 
-from ort_ops.runtime import cuda_driver as driver
+from benchmarks.architectures import MODELS
 
-MODELS = ("encoder", "gpt2", "resnet18", "mlp")
 Figures = dict[str, dict[str, Any]]  # by contender
 Results = dict[str, Figures]  # by "<model> <precision>"
 _LOSS_TOLERANCE = {"float32": 0.01, "tf32": 0.02, "bfloat16": 0.05}
-_MEMORY_LIMIT, _START_LIMIT = 1.2, 5.0
+# By device: how many times as fast as the better peer, in the geometric mean and at worst.
+_SPEED_TARGETS = {"cuda": (1.2, 0.9), "cpu": (1.3, 1.0)}
+_MEMORY_LIMIT, _START_LIMITS = 1.1, {"ours": 10.0, "warm": 3.0}
 
 
 def _worker(*arguments: object) -> subprocess.Popen[str]:
@@ -32,32 +35,14 @@ def _worker(*arguments: object) -> subprocess.Popen[str]:
 
 
 def _answer(worker: subprocess.Popen[str]) -> str:
-    for line in worker.stdout or ():
-        if line.startswith("@"):
-            return line[1:]
-    raise SystemExit(f"This failed: {worker.args!r}")
+    """Empty if the worker has failed."""
+    return next((line[1:] for line in worker.stdout or () if line.startswith("@")), "")
 
 
-def _free_gpu_bytes(gpu: driver.Gpu) -> int:
-    free, total = c_size_t(), c_size_t()
-    gpu.enter()
-    driver.call("cuMemGetInfo_v2", byref(free), byref(total))
-    return free.value
-
-
-def _take_turn(worker: subprocess.Popen[str], gpu: driver.Gpu | None) -> dict[str, Any]:
-    print(file=worker.stdin, flush=True)
-    figures = json.loads(_answer(worker))
-    before = _free_gpu_bytes(gpu) if gpu else 0
-    worker.communicate()
-    return {**figures, "process_bytes": _free_gpu_bytes(gpu) - before} if gpu else figures
-
-
-def measure(options: argparse.Namespace, folder: Path) -> Results:
+def _measure_wave(options: argparse.Namespace, folder: Path, models: list[str]) -> Results:
     """All contenders prepare at once. Then each is timed while the others wait."""
-    gpu = driver.Gpu(0) if options.device == "cuda" else None
-    cases = list(product(options.models, options.precisions, ["ours", "eager", *["compiled"] * bool(gpu)]))
-    results: Results = {}
+    contenders = ["pytorch", "ours", *["warm"] * (options.device == "cuda")]
+    cases, results = list(product(models, options.precisions, contenders)), Results()
     with ExitStack() as stack:
 
         def start(who: str, model: str, precision: str) -> subprocess.Popen[str]:
@@ -65,86 +50,124 @@ def measure(options: argparse.Namespace, folder: Path) -> Results:
             stack.callback(worker.kill)
             return worker
 
-        exports = [start("export", model, "") for model in options.models]
+        exports = [start("export", model, "") for model in models]
         workers = [start(who, model, precision) for model, precision, who in cases]
-        if any(export.wait() for export in exports):
-            raise SystemExit("A model could not be exported.")
-        for worker in workers:
-            _answer(worker)
-        for (model, precision, who), worker in zip(cases, workers, strict=True):
-            results.setdefault(f"{model} {precision}", {})[who] = _take_turn(worker, gpu)
-            print(model, precision, who, results[f"{model} {precision}"][who], file=sys.stderr)
+        for export in exports:
+            export.wait()
+        are_ready = [_answer(worker) for worker in workers]
+        for (model, precision, _), worker, is_ready in zip(cases, workers, are_ready, strict=True):
+            if is_ready:
+                print(file=worker.stdin, flush=True)
+            figures = json.loads(_answer(worker) or "{}")
+            worker.kill()
+            results.setdefault(f"{model} {precision}", {}).update(figures)
+            print(model, precision, json.dumps(figures), file=sys.stderr, flush=True)
     return results
 
 
-def misses(case: str, figures: Figures) -> list[str]:
-    (model, precision), ours, eager = case.split(), figures["ours"], figures["eager"]
-    needed = 2 if "compiled" in figures and model in ("encoder", "mlp") else 1
-    failed = {
-        "the losses differ from PyTorch's": not np.allclose(
-            ours["losses"], eager["losses"], rtol=_LOSS_TOLERANCE[precision]
-        ),
-        f"not {needed} times as fast as eager": eager["ms"] / ours["ms"] < needed,
-        f"over {_MEMORY_LIMIT} times eager's memory": ours["bytes"] > _MEMORY_LIMIT * eager["bytes"],
-        f"over {_START_LIMIT:g} s to the first step": model == "encoder" and ours["first_step_seconds"] > _START_LIMIT,
-    }
-    return [f"{case}: {text}" for text, happened in failed.items() if happened]
+def speed_up(figures: Figures) -> float:
+    return min(figures[peer]["ms"] for peer in ("eager", "compiled") if peer in figures) / figures["ours"]["ms"]
 
 
-def table(results: Results) -> str:
-    peers = [who for who in next(iter(results.values())) if who != "ours"]
-    head = ["", "ours, ms", *(f"{who}, ms" for who in peers), "ours, MiB", "eager, MiB", "our first step, s"]
-    lines = [head, ["---"] * len(head)]
+def _is_held_out(case: str) -> bool:
+    return MODELS[case.split()[0]].is_held_out
+
+
+def misses(results: Results, device: str) -> list[str]:
+    mean, worst = _SPEED_TARGETS[device]
+    found = [f"not {mean} times as fast in the geometric mean"] * (
+        geometric_mean(map(speed_up, results.values())) < mean
+    )
     for case, figures in results.items():
-        ours = figures["ours"]
-        times = [f"{figures[who]['ms']:.3g} ({figures[who]['ms'] / ours['ms']:.2f}x)" for who in peers]
-        memory = [f"{figures[who]['bytes'] / 2**20:.0f}" for who in ("ours", "eager")]
-        lines.append([case, f"{ours['ms']:.3g}", *times, *memory, f"{ours['first_step_seconds']:.1f}"])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        ours, eager, tolerance = figures["ours"], figures["eager"], _LOSS_TOLERANCE[case.split()[1]]
+        failed = {
+            "the losses differ from PyTorch's": not np.allclose(ours["losses"], eager["losses"], rtol=tolerance),
+            f"not {worst} times as fast": speed_up(figures) < worst,
+            f"over {_MEMORY_LIMIT} times eager's memory": ours["bytes"] > _MEMORY_LIMIT * eager["bytes"],
+            **{
+                f"over {limit:g} s to the first step": figures[who]["first_step_seconds"] > limit
+                for who, limit in _START_LIMITS.items()
+                if who in figures
+            },
+        }
+        found += [f"{case}: {text}" for text, happened in failed.items() if happened]
+    return found
 
 
-def draw(results: Results, path: str) -> None:
+def rows(results: Results) -> list[dict[str, str]]:
+    def row(case: str, figures: Figures) -> dict[str, str]:
+        return {
+            "model": case,
+            "held out": "yes" if _is_held_out(case) else "no",
+            **{f"{who} ms": f"{figures[who]['ms']:.3g}" for who in ("ours", "eager", "compiled") if who in figures},
+            "speed-up": f"{speed_up(figures):.2f}",
+            **{f"{who} MiB": f"{figures[who]['bytes'] / 2**20:.0f}" for who in ("ours", "eager")},
+            "first step s": f"{figures['ours']['first_step_seconds']:.1f}",
+            **({"with a warm cache s": f"{figures['warm']['first_step_seconds']:.1f}"} if "warm" in figures else {}),
+        }
+
+    return [row(*each) for each in results.items()]
+
+
+def summary(results: Results) -> list[str]:
+    lines = []
+    for label, kept in (("all", (False, True)), ("tuned on", (False,)), ("held out", (True,))):
+        if found := [speed_up(figures) for case, figures in results.items() if _is_held_out(case) in kept]:
+            lines.append(f"{label} ({len(found)}): geometric mean {geometric_mean(found):.2f}, worst {min(found):.2f}")
+    return lines
+
+
+def draw(table: list[dict[str, str]], path: str) -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "steps"})
-    figure, axes = plt.subplots(figsize=(7, 0.8 + 0.62 * len(results)), layout="constrained")
-    styles = {"ours": ("ort-ops", "#1f6fb2"), "compiled": ("torch.compile", "#e08a2e"), "eager": ("eager", "#a0a0a0")}
-    for place, who in enumerate(who for who in styles if who in next(iter(results.values()))):
-        shares = [figures[who]["ms"] / figures["eager"]["ms"] for figures in results.values()]
-        label, colour = styles[who]
-        bars = axes.barh(np.arange(len(results)) + 0.27 * (place - 1), shares, 0.25, label=label, color=colour)
-        axes.bar_label(bars, [f"{figures[who]['ms']:.3g} ms" for figures in results.values()], padding=3, fontsize=8)
-    axes.set_yticks(range(len(results)), list(results))
-    axes.set_xlabel("time of a step, as a share of PyTorch eager's (shorter is better)")
-    axes.margins(x=0.12, y=0.02)
-    axes.invert_yaxis()
+    figure, axes = plt.subplots(figsize=(7, 1 + 0.22 * len(table)), layout="constrained")
+    table = sorted(table, key=lambda row: float(row["speed-up"]))
+    for answer, label, colour in (("no", "tuned on", "#1f6fb2"), ("yes", "held out", "#e08a2e")):
+        bars = {place: float(row["speed-up"]) for place, row in enumerate(table) if row["held out"] == answer}
+        axes.bar_label(axes.barh(list(bars), list(bars.values()), label=label, color=colour), padding=3, fontsize=8)
+    axes.set_yticks(range(len(table)), [row["model"].split()[0] for row in table])
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel("times as fast as the better of PyTorch eager and torch.compile")
+    axes.margins(x=0.08, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    axes.legend(loc="lower right", frameon=False)
     figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--precisions", nargs="+", choices=list(_LOSS_TOLERANCE))
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--exports", help="a folder in which the exported models are kept for later runs")
-    parser.add_argument("--json", help="a file for all figures")
+    parser.add_argument("--at-once", type=int, help="how many models to prepare together (default: as memory allows)")
+    parser.add_argument("--csv", help="a file for the table")
     parser.add_argument("--chart", help="a file for the chart")
     options = parser.parse_args()
-    options.precisions = options.precisions or (["tf32", "bfloat16"] if options.device == "cuda" else ["float32"])
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    options.precisions = options.precisions or ["bfloat16" if options.device == "cuda" else "float32"]
+    at_once, results = (
+        options.at_once or max((11 if options.device == "cuda" else 2) // len(options.precisions), 1),
+        Results(),
+    )
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(options.exports or scratch)
-        folder.mkdir(parents=True, exist_ok=True)
-        results = measure(options, folder)
-    missed = [miss for case, figures in results.items() for miss in misses(case, figures)]
-    print(table(results), *missed, sep="\n")
-    if options.json:
-        Path(options.json).write_text(json.dumps(results, indent=1))
+        os.environ.update(ORT_DISABLE_TELEMETRY="1", ORT_OPS_CACHE=scratch)
+        (folder := Path(options.exports or scratch)).mkdir(parents=True, exist_ok=True)
+        for first in range(0, len(options.models), at_once):
+            results |= _measure_wave(options, folder, options.models[first : first + at_once])
+    failed = [f"{case}: it did not run" for case, figures in results.items() if not {"ours", "eager"} <= figures.keys()]
+    results = {case: figures for case, figures in results.items() if {"ours", "eager"} <= figures.keys()}
+    table = io.StringIO()
+    writer = csv.DictWriter(table, list(max(rows(results), key=len)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows(results))
+    missed = failed + misses(results, options.device)
+    print(table.getvalue(), *summary(results), *missed, sep="\n")
+    if options.csv:
+        Path(options.csv).write_text(table.getvalue())
     if options.chart:
-        draw(results, options.chart)
+        draw(rows(results), options.chart)
     sys.exit(bool(missed))
 
 

@@ -133,7 +133,7 @@ def _apply_rule(node: Node, gradients: list[Any], operands: list[Any], wanted: l
         raise GradientError(f"no gradient rule for {node.domain + '::' if node.domain else ''}{node.op_type}")
     if any(want and dtypes.is_exact(value.dtype) for value, want in zip(operands, wanted, strict=True)):
         raise _Quantised("its input is a quantised activation, which has no gradient; use the float model")
-    node.wanted = wanted
+    node.wanted, node.builder.layer = wanted, node.layer
     results = rule(node, *gradients)
     if results is NotImplemented and node.operator is not None:
         results = through_expansion(node.operator.expand, node, *gradients)

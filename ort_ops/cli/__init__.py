@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ort_ops.cli import check, info, train, transform
+from ort_ops.cli import check, info, profile, train, transform
 from ort_ops.errors import Error
 
 _INTERRUPTED = 130  # as shells report Ctrl-C
@@ -16,7 +16,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ort-ops", description="Train ONNX models on stock ONNX Runtime.")
     parser.add_argument("--version", action="version", version=f"ort-ops {info.version('ort-ops')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (info, check, train, transform):
+    for module in (info, check, profile, train, transform):
         module.add_to(commands)
     return parser
 

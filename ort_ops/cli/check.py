@@ -2,7 +2,7 @@
 
 import argparse
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ort_ops.autodiff.engine import Blocked
@@ -39,17 +39,9 @@ def _users(entry: Initializer) -> str:
     return some((each[0] for each in names), 3)
 
 
-def _section(title: str, rows: Iterable[Sequence[str]]) -> None:
-    if listed := list(rows):
-        widths = [max(map(len, column)) for column in zip(*listed, strict=True)]
-        print(f"\n{title}")
-        for row in listed:
-            print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
-
-
 def _weights(title: str, entries: Sequence[Initializer]) -> None:
     count = f"{len(entries)} tensor{'s' * (len(entries) != 1)}, {sum(entry.tensor.size for entry in entries):,} numbers"
-    _section(f"{title}: {count}", ((entry.name, _type(entry.value), _users(entry)) for entry in entries))
+    shared.print_section(f"{title}: {count}", ((entry.name, _type(entry.value), _users(entry)) for entry in entries))
 
 
 def _fusions(plan: Plan, output: Value) -> None:
@@ -59,11 +51,11 @@ def _fusions(plan: Plan, output: Value) -> None:
     g.roots = {output}
     recognise(g)
     fused = Counter(node.op_type for node in g.nodes if node.domain == INTERNAL_DOMAIN and not node.aliased)
-    _section("Fused operators", ((op_type, str(count)) for op_type, count in fused.items()))
+    shared.print_section("Fused operators", ((op_type, str(count)) for op_type, count in fused.items()))
     misses = defaultdict(list)
     for node in (node for node in g.nodes if node in g.remarks):
         misses[g.remarks[node].text].append(node.name or node.output.name or node.op_type)
-    _section("Not fused, and so slower", ((some(names, 2), text) for text, names in misses.items()))
+    shared.print_section("Not fused, and so slower", ((some(names, 2), text) for text, names in misses.items()))
 
 
 def _try_gradients(plan: Plan, options: Options, output: Value) -> tuple[list[Initializer], list[str]]:
@@ -89,8 +81,10 @@ def run(arguments: argparse.Namespace) -> int:
     plan = make_plan(arguments.model, options)
     g = plan.program.builder
     print(f"{arguments.model}: {len(plan.model.graph)} nodes, opset {plan.model.opset_imports.get('', 'none')}")
-    _section("Inputs", ((name, _type(value)) for name, value in g.inputs.items() if value not in g.initializers))
-    _section("Outputs", ((name, _type(value)) for name, value in plan.program.outputs.items()))
+    shared.print_section(
+        "Inputs", ((name, _type(value)) for name, value in g.inputs.items() if value not in g.initializers)
+    )
+    shared.print_section("Outputs", ((name, _type(value)) for name, value in plan.program.outputs.items()))
     kinds = [node.op_type for node in all_nodes(g.nodes)]
     output = Objective(plan.program, options.output).output(None)
     trained, obstacles = _try_gradients(plan, options, output)
@@ -102,13 +96,17 @@ def run(arguments: argparse.Namespace) -> int:
     _weights("Frozen", [entry for entry in weights if entry not in plan.trained])
     _weights("Not reached from the output", [entry for entry in plan.trained if entry not in trained])
     constants = (entry for entry in plan.initializers if entry not in weights)
-    _section("Constants", ((entry.name, _type(entry.value), str(entry.why_constant)) for entry in constants))
-    _section("Shared", ((entry.name, _users(entry)) for entry in weights if len(entry.uses) > 1))
+    shared.print_section(
+        "Constants", ((entry.name, _type(entry.value), str(entry.why_constant)) for entry in constants)
+    )
+    shared.print_section("Shared", ((entry.name, _users(entry)) for entry in weights if len(entry.uses) > 1))
     live = {"Dropout": kinds.count("Dropout") * options.dropout, "BatchNormalization": len(plan.batch_norms)}
-    _section("In training mode", ((kind, f"{n} of {kinds.count(kind)}") for kind, n in live.items() if kind in kinds))
+    shared.print_section(
+        "In training mode", ((kind, f"{n} of {kinds.count(kind)}") for kind, n in live.items() if kind in kinds)
+    )
     _fusions(plan, output)
-    _section("Warnings", ((warning,) for warning in plan.warnings))
-    _section("Blocks training", ((obstacle,) for obstacle in obstacles))
+    shared.print_section("Warnings", ((warning,) for warning in plan.warnings))
+    shared.print_section("Blocks training", ((obstacle,) for obstacle in obstacles))
     if obstacles:
         return 1
     print("\nNothing blocks training.")

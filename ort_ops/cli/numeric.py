@@ -16,7 +16,7 @@ from ort_ops.testing.made_up import made_up_feeds
 _PROBES, _MOST_WEIGHTS = 4, 24  # keeps a large model to seconds
 
 
-def _read(path: str) -> dict[str, np.ndarray]:
+def read_feeds(path: str) -> dict[str, np.ndarray]:
     try:
         with np.load(path, allow_pickle=False) as arrays:
             return dict(arrays)
@@ -39,7 +39,9 @@ def run(model: str, feeds_path: str | None, output: str | None, weights: Sequenc
         if stored
     ]
     given = (
-        None if feeds_path is None else {name: array for name, array in _read(feeds_path).items() if name in g.inputs}
+        None
+        if feeds_path is None
+        else {name: array for name, array in read_feeds(feeds_path).items() if name in g.inputs}
     )
 
     def gradients(feeds: dict[str, np.ndarray]) -> str:

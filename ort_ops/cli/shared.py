@@ -1,13 +1,15 @@
-"""Arguments that several commands take."""
+"""Arguments that several commands take, and the tables that they print."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ort_ops.errors import InputError
 from ort_ops.onnx_io import files, writing
 from ort_ops.passes.model.lora import LoRA
+from ort_ops.passes.schedule.autocast import PRECISIONS
+from ort_ops.runtime.backends import BACKENDS
 
 SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
@@ -34,6 +36,22 @@ def check_destinations(arguments: argparse.Namespace, paths: Sequence[str], data
             writing.check_destination(path, model, "" if index else ", or pass --overwrite")
     if len({Path(path).resolve() for path in paths}) < len(paths):
         raise InputError("Two outputs have the same path. Give each its own.")
+
+
+def print_section(title: str, rows: Iterable[Sequence[str]]) -> None:
+    if listed := list(rows):
+        widths = [max(map(len, column)) for column in zip(*listed, strict=True)]
+        print(f"\n{title}")
+        for row in listed:
+            print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def add_execution(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--backend", default="auto", metavar="NAME", help=f"auto (default), {', '.join(BACKENDS)}")
+    add("--threads", type=int, metavar="N", help="(default: one for each core)")
+    add("--precision", choices=PRECISIONS, default="float32", help="(default: float32)")
+    add("--recompute", action="store_true", help="save memory by computing activations twice")
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:

@@ -15,8 +15,6 @@ from ort_ops.cli.shared import SEVERAL, given
 from ort_ops.data.data_file import DataFile
 from ort_ops.errors import Error, InputError
 from ort_ops.passes.model.head import POOLINGS
-from ort_ops.passes.schedule.autocast import PRECISIONS
-from ort_ops.runtime.backends import BACKENDS
 from ort_ops.step import losses
 from ort_ops.step.optimisers.chain import NAMED, Chain
 from ort_ops.trainer import checkpoint, history, metrics
@@ -35,10 +33,7 @@ def add_to(commands: Any) -> None:
     add("--epochs", type=int, default=1, metavar="N", help="(default: 1)")
     add("--batch-size", type=int, default=32, metavar="N", help="(default: 32)")
     add("--seed", type=int, default=0, metavar="N", help="(default: 0)")
-    add("--backend", default="auto", metavar="NAME", help=f"auto (default), {', '.join(BACKENDS)}")
-    add("--threads", type=int, metavar="N", help="(default: one for each core)")
-    add("--precision", choices=PRECISIONS, default="float32", help="(default: float32)")
-    add("--recompute", action="store_true", help="save memory by computing activations twice")
+    shared.add_execution(parser)
     add(
         "--merge",
         action=argparse.BooleanOptionalAction,

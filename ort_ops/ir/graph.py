@@ -42,6 +42,7 @@ class Graph:
         self.nodes: list[Node] = []  # of the current scope
         self.roots: set[Value] = set()  # what passes must keep computing; these values are never swapped for others
         self.remarks: dict[Node, Remark] = {}
+        self.layer = ""  # what new nodes serve
         self.named: dict[str, Value] = {}
         self.metadata: dict[str, str] = {}
         self.inferred: dict[tuple, dict[str, onnx.TypeProto]] = {}
@@ -133,6 +134,7 @@ class Graph:
 
     def append(self, node: Node) -> Node:
         """Put a finished node at the end of the current scope."""
+        node.layer = node.layer or self.layer
         for output in node.outputs:
             output.producer = node
         if not self.is_in_body:

@@ -19,6 +19,7 @@ def run_passes(passes: Mapping[str, Callable[[_T], object]], subject: _T, g: Gra
     """ORT_OPS_PRINT_AFTER lists passes, or is "all". ORT_OPS_VERIFY=1 runs the verifier."""
     printed = os.environ.get("ORT_OPS_PRINT_AFTER", "").split(",")
     for name, run in passes.items():
+        g.layer = f"({name})"
         run(subject)
         if name in printed or printed == ["all"]:
             print(f"# after {name}", *listing(g), sep="\n", file=sys.stderr)

@@ -28,6 +28,7 @@ def rewrite(g: Graph, rewriter: Rewriter, in_bodies: bool = False) -> None:
 def _sweep(g: Graph, nodes: Sequence[Node], rewriter: Rewriter, in_bodies: bool) -> bool:
     has_changed = False
     for node in nodes:
+        g.layer = node.layer
         if in_bodies and node.bodies:
             node.unlink()
             for name, body in node.bodies.items():

@@ -174,6 +174,8 @@ class Node:
     # Whether ONNX infers other output sizes than ONNX Runtime computes; see `window_sizes`.
     misinferred: bool = False
     is_imported: bool = False  # from a model, and so made by no rule or pass
+    layer: str = ""  # of the model, or else the pass, that it serves
+    miss: str | None = None  # why a pattern that nearly matched did not
     # While its rule runs: which of the inputs, then of the captured values, need a gradient.
     wanted: list[bool] = field(default_factory=list)
 

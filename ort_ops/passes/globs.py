@@ -11,6 +11,7 @@ from ort_ops.errors import ModelError, nearest
 
 Patterns = str | Iterable[str]
 _T = TypeVar("_T")
+_SCOPES = "pkg.torch.onnx.name_scopes"
 _QUOTED = re.compile(r"'([^']*)'")
 
 
@@ -25,7 +26,7 @@ def listed(patterns: Patterns | None, option: str) -> list[str]:
 
 def module_of(metadata: Mapping[str, str]) -> str:
     """The PyTorch module that a node came from, which the dynamo exporter notes beside a meaningless name."""
-    scopes = _QUOTED.findall(metadata.get("pkg.torch.onnx.name_scopes", ""))
+    scopes = _QUOTED.findall(metadata.get(_SCOPES, ""))
     return scopes[-2] if len(scopes) > 1 else ""
 
 
@@ -33,6 +34,13 @@ def node_names(name: str | None, op_type: str, metadata: Mapping[str, str]) -> l
     """The dotted spelling first, so that one pattern covers a layer's nodes and its named weights."""
     names = [name.strip("/").replace("/", "."), name] if name else []
     return [f"{module}.{op_type}", *names] if (module := module_of(metadata)) else names
+
+
+def layer_of(name: str | None, op_type: str, metadata: Mapping[str, str]) -> str:
+    """The module that a node came from, by its metadata or the path in its name; failing those, the node."""
+    if _SCOPES in metadata:
+        return module_of(metadata) or "(top level)"
+    return (name or "").strip("/").rpartition("/")[0].replace("/", ".") or name or op_type
 
 
 def origins(value: onnx_ir.Value) -> list[str]:

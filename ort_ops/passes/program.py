@@ -12,6 +12,7 @@ from ort_ops.ir.graph import OLDEST_OPSET
 from ort_ops.ir.operator import DOMAINS
 from ort_ops.onnx_io.export import to_model
 from ort_ops.onnx_io.importer import Importer, declared
+from ort_ops.passes.globs import layer_of
 
 
 @dataclass
@@ -116,6 +117,7 @@ def import_model(
             if overridable and (stated := declared(g, source).shape) is not None:
                 value.shape = stated
     for node in graph:
+        g.layer = layer_of(node.name, node.op_type, node.metadata_props)
         importer.add(node)
         for output in node.outputs:
             if output.name and (result := importer.values.get(output)) is not None:

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import accumulate
 from math import nan
 
-from ort_ops.ir import Node, Value, contents, dtypes, exact_shapes, sizes
+from ort_ops.ir import Node, Value, contents, dtypes, exact_shapes
 from ort_ops.ir.exact_shapes import has_shape, shape_of
 from ort_ops.regions import formulas, terms
 from ort_ops.regions.indices import ZERO, Index, Lookup, reshaped
@@ -174,14 +174,21 @@ def reduced_axes(node: Node) -> list[int] | None:
     )
 
 
-def can_be_fused(node: Node) -> bool:
+def obstacle(node: Node) -> str | None:
+    """Why no region can take the node."""
     if node.aliased or not (is_view(node) or is_reduction(node) or formulas.has_formula(node)):
-        return False
+        return "regions have no form of this operator"
+    if not all(has_shape(value) for value in (*node.inputs, *node.outputs) if value is not None):
+        return "a size depends on the data"
     if not all(map(is_plain_tensor, (*operands(node), *node.outputs))):
-        return False
-    if any(not sizes.are_exact(value.shape) for value in node.inputs if value is not None):
-        return False
-    return node.domain != "" or node.op_type not in _CONDITIONS or bool(_CONDITIONS[node.op_type](node))
+        return "a tensor is empty, or of a type that regions lack"
+    if not node.domain and node.op_type in _CONDITIONS and not _CONDITIONS[node.op_type](node):
+        return "regions lack this mode, or its settings depend on the data"
+    return None
+
+
+def can_be_fused(node: Node) -> bool:
+    return obstacle(node) is None
 
 
 def element(read: Read, node: Node, output: Value, at: Position) -> Term:

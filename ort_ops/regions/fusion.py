@@ -65,6 +65,7 @@ def _share(g: Graph, grouping: Grouping, value: Value, buffer: Buffer) -> None:
         buffer.value = value
         return grouping.note_value(value, buffer)
     view = Node(g, "Reshape", "", [buffer.value, size_input(g, shape_of(value))], {}, outputs=[value])
+    view.layer = value.producer.layer if value.producer else ""
     grouping.add_node(view, [buffer])
 
 
@@ -99,7 +100,11 @@ def _rebuild(g: Graph, grouping: Grouping, members: Callable[[Sequence[Nest]], l
         elif group in regions:
             region, covered = regions[group]
             outputs = [value_of(write.buffer) for write in region.writes]
-            node = g.append(Node(g, "Region", GENERATED, [*map(value_of, region.inputs)], {}, outputs=outputs))
+            node = g.append(
+                Node(
+                    g, "Region", GENERATED, [*map(value_of, region.inputs)], {}, outputs=outputs, layer=covered[0].layer
+                )
+            )
             fused.regions[node], fused.members[node] = region, covered
     eliminate_dead_code(g)
     for dead in fused.regions.keys() - set(g.nodes):

@@ -49,6 +49,7 @@ class StepModel:
 
     def __init__(self, graph: StepGraph, placement: Placement) -> None:
         self._graph, self.builder, self.outputs, self.placement = graph, graph.builder, graph.outputs, placement
+        self.profile_prefix: str | None = None  # where its sessions leave the times of their nodes
         self.precision = graph.description.precision
         run_passes({"lower": partial(lower_for, placement.backend)}, self.builder, self.builder)
 
@@ -73,6 +74,8 @@ class StepModel:
         # The step is fused already, and its order of nodes is what keeps memory low.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        if self.profile_prefix is not None:
+            options.enable_profiling, options.profile_file_prefix = True, self.profile_prefix
         nodes = in_place.merge_repeats(live_nodes(self.builder.nodes, self.outputs.values())[0])
         return self._start(self._graph.to_model(INTERNAL_DOMAIN, nodes), options, providers)
 

@@ -23,7 +23,7 @@ from ort_ops.runtime.session import Session
 from ort_ops.runtime.step_model import StepModel
 
 LOG = logging.getLogger("ort_ops")
-_MOST_VARIANTS, _MOST_SHAPES = 16, 4096
+_MOST_VARIANTS, _MOST_SHAPES = 16, 16
 
 
 @dataclass(eq=False)
@@ -36,6 +36,7 @@ class Variant:
     recipes: dict[str, Recipe] = field(default_factory=dict)  # for the inputs that follow from the batch's shapes
     session: Session | None = None
     binding: Any = None  # the state's own
+    obstacle: str | None = None  # why it runs without CUDA graphs
 
     @property
     def g(self) -> Graph:

@@ -38,6 +38,8 @@ class StepGraph:
                 if value.uses or value in g.roots:
                     g.inputs[str(value.name)], value.shape = value, tuple(tensor.shape.numpy())
         g.metadata.update(description.to_metadata())
+        for node, remark in g.remarks.items():
+            node.miss = remark.text if remark.is_miss else None
         g.remarks.clear()
         return StepGraph(g, found, description, program.source.ir_version)
 

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from ort_ops.step.graph import StepGraph
+from ort_ops.trainer.profile import Profile, measure
 from ort_ops.trainer.trainer import Trainer
 
 
@@ -20,3 +22,10 @@ class CommandTrainer(Trainer):
         """The next `fit` of so many epochs stops after this one. Ctrl-C saves to the folder."""
         self._run.progress.epochs_asked = self._run.progress.last_epoch = epoch
         self._run.rescue_folder = rescue_folder
+
+    @property
+    def step_graph(self) -> StepGraph:
+        return self._run.step
+
+    def profile(self, batch: Any) -> Profile:
+        return measure(self._stepper, batch)

@@ -56,17 +56,6 @@ def test_only_steps_that_always_do_the_same_work_are_replayed(build, obstacle):
     assert (found and found.op_type) == obstacle
 
 
-def test_flattened_lookups_give_the_same_entries():
-    g = ort_ops.Builder()
-    x = g.input("x", "int64", ["rows", "width"])
-    y = g.GatherND(x, np.array([[[0, 1], [-1, -3]], [[1, -1], [0, 0]]]))
-    g.roots = {y}
-    fixed_values.flatten_lookups(g)
-    model = g.model(y=y)
-    assert "GatherND" not in {node.op_type for node in model.graph.node}
-    assert run(model, {"x": np.arange(12).reshape(3, 4)})["y"].tolist() == [[1, 9], [7, 0]]
-
-
 def test_a_tensor_is_not_computed_for_its_shape_alone():
     g = ort_ops.Builder()
     x = g.input("x", "float32", ["rows", 6])

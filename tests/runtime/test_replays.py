@@ -43,7 +43,7 @@ def assert_train_alike(replaying, plain, batches):
 def test_each_step_applies_one_update_whichever_way_it_runs(precision, launches):
     batches = [tokens(*[(4, 5), (3, 9), (400, 60)][seed % 3], seed) for seed in range(21)]
     assert_train_alike(*pair(stack(2, dropout=0.1), precision=precision, **CE), batches)
-    assert len(launches) == 21 - 3 * 3
+    assert len(launches) == 21 - 3
 
 
 def test_statistics_schedules_and_accumulation_are_replayed(launches):
@@ -56,7 +56,7 @@ def test_statistics_schedules_and_accumulation_are_replayed(launches):
         replaying.lr = plain.lr = rate
         assert_train_alike(replaying, plain, [classification()] * 10)
         assert replaying.evaluate(classification(300), 300) == plain.evaluate(classification(300), 300)
-    assert len(launches) == 17
+    assert len(launches) == 19
 
 
 def test_standard_kernels_with_tables_and_buffers_of_their_own_are_replayed_rightly():
@@ -87,7 +87,7 @@ def test_a_bad_batch_among_running_steps_changes_nothing_and_is_reported_once(la
     for _ in range(used):
         plain.step(tokens())
     assert_train_alike(replaying, plain, [tokens()] * 2)
-    assert len(launches) == 8 + used
+    assert len(launches) == 10 + used
 
 
 @pytest.mark.parametrize("rows", [4, 10_000, 600_000])
@@ -115,7 +115,7 @@ def test_steps_may_come_from_any_thread(launches):
     for seed in range(7):
         with ThreadPoolExecutor(1) as thread:
             assert thread.submit(replaying.step, tokens(seed=seed)).result() == plain.step(tokens(seed=seed))
-    assert len(launches) == 4
+    assert len(launches) == 6
 
 
 def test_two_threads_can_train_at_once():
@@ -141,7 +141,9 @@ def test_sizes_that_depend_on_data_are_never_taken_for_fixed(launches, caplog):
 
 def test_a_step_that_cannot_be_recorded_goes_on_without_a_graph(launches, caplog):
     g = ort_ops.Builder()
-    model = g.model(y=g.Celu(g.input("x", "float32", ["n", 3]) @ g.weight("w", normal(3, 9))))  # it has no CUDA kernel
+    model = g.model(
+        y=g.Acosh(g.Exp(g.input("x", "float32", ["n", 3]) @ g.weight("w", normal(3, 9))) + 1.5)
+    )  # it has no CUDA kernel
     with caplog.at_level(logging.INFO, "ort_ops"):
         assert_train_alike(*pair(model, **CE), [classification()] * 7)
     assert not launches and "without CUDA graphs" in caplog.text
@@ -153,7 +155,7 @@ def test_a_size_that_becomes_a_bfloat16_number_is_replayed(launches):
     hidden = (x @ g.weight("w", normal(3, 9))).astype("bfloat16")
     model = g.model(y=(hidden * g.Shape(x)[0].astype("bfloat16")).astype("float32"))
     assert_train_alike(*pair(model, **CE), [classification()] * 6)
-    assert len(launches) == 3
+    assert len(launches) == 5
 
 
 def test_the_number_of_graphs_is_bounded(monkeypatch, launches):
@@ -161,9 +163,9 @@ def test_the_number_of_graphs_is_bounded(monkeypatch, launches):
     monkeypatch.setattr(replays, "_STALE_AFTER", 20)
     replaying, plain = pair(stack(1), **CE)
     assert_train_alike(replaying, plain, [tokens(5 - seed % 4, seed=seed) for seed in range(24)])
-    assert len(launches) == 2 * 3
+    assert len(launches) == 2 * 5
     assert_train_alike(replaying, plain, [tokens(2, seed=seed) for seed in range(30)])
-    assert len(launches) > 2 * 3 + 5
+    assert len(launches) > 2 * 5 + 5
 
 
 def test_freezing_and_recomputation_save_memory():
@@ -191,7 +193,7 @@ def test_a_trainer_gives_its_memory_back():
     one = trainer(stack(1), "cuda", **CE)
     losses = [one.step(tokens()) for _ in range(6)]
     state = one._stepper.state
-    owners = [weakref.ref(each) for each in (state._block, state._pool, state._whole)]
+    owners = [weakref.ref(each) for each in (state._block, state._pool, state.variants.made[0].session)]
     del one, state
     assert [owner() for owner in owners] == [None] * 3
     assert losses[-1] < losses[0]

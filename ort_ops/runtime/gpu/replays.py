@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from ort_ops.runtime.cuda_driver import Memory
 from ort_ops.runtime.gpu.capture import CudaGraph
+from ort_ops.runtime.state import Feeds
+from ort_ops.runtime.variants import Variant
 
 _MOST_GRAPHS, _MOST_CANDIDATES, _STALE_AFTER = 512, 4096, 4000
 
@@ -15,6 +17,7 @@ class Replay:
     """A shape of batch that has come again. Its first run let each kernel plan, which it cannot while captured."""
 
     last_step: int
+    fitted: tuple[Variant, Feeds] | None = None  # as Variants.find gave them
     sizes: Memory | None = None  # what the device reads of them
     graph: CudaGraph | None = None
 

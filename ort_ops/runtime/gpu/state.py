@@ -58,7 +58,6 @@ class GpuState(State):
             self.write(name, array)
         self._transfers = Transfers(gpu, self.layout)
         self._replays: Replays | None = Replays()
-        self.obstacles: dict[Variant, str] = {}  # why these run without CUDA graphs
         self._keeps_buffers: set[Variant] = set()
         self._sizes: Memory | None = None  # for steps that are not replayed
         if not placement.has_own_kernels:
@@ -85,10 +84,10 @@ class GpuState(State):
     def advance(self, batch: Batch) -> Outcome:
         self._gpu.enter()
         self._transfers.deliver(batch)
-        variant, sizes = self.variants.find(batch.feeds)
+        replay = None if self._replays is None else self._replays.find(batch.shapes)
+        variant, sizes = (replay and replay.fitted) or self.variants.find(batch.feeds)
         session = self._session_of(variant)
-        replay = None if self._replays is None or variant in self.obstacles else self._replays.find(batch.shapes)
-        graph = None if replay is None else self._graph(replay, variant, sizes, batch)
+        graph = None if replay is None or variant.obstacle else self._graph(replay, variant, sizes, batch)
         if graph is not None:
             graph.launch()
         else:
@@ -150,7 +149,7 @@ class GpuState(State):
 
     def _give_up_graphs(self, variant: Variant, reason: str) -> None:
         LOG.info("Steps run without CUDA graphs: %s.", reason)
-        self.obstacles[variant] = reason
+        variant.obstacle = reason
 
     def _run_by_node(self, session: Session, variant: Variant, sizes: Feeds, batch: Batch) -> None:
         # A kernel of ONNX Runtime may move a buffer of its own when it meets another shape.
@@ -183,6 +182,7 @@ class GpuState(State):
             self._replays.drop_graphs()
             self._captured_with = conditions
         if replay.graph is None:
+            replay.fitted = variant, sizes
             options, replay.sizes = ort.RunOptions(), self._on_device(session, sizes, replay.sizes)
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")
             try:
