@@ -159,7 +159,9 @@ def main() -> None:
     failed = [f"{case}: it did not run" for case, figures in results.items() if not {"ours", "eager"} <= figures.keys()]
     results = {case: figures for case, figures in results.items() if {"ours", "eager"} <= figures.keys()}
     table = io.StringIO()
-    writer = csv.DictWriter(table, list(max(rows(results), key=len)), lineterminator="\n")
+    writer = csv.DictWriter(
+        table, list(dict.fromkeys(key for row in rows(results) for key in row)), lineterminator="\n"
+    )
     writer.writeheader()
     writer.writerows(rows(results))
     missed = failed + misses(results, options.device)

@@ -1,7 +1,7 @@
 """One architecture of the step benchmark: its module, its batches and its export."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ class Logits(nn.Module):
 class Case:
     build: Callable[[], Any]
     batch: Callable[..., Batch]
-    sizes: dict[str, tuple[int, ...]]  # the batch's, by device
+    sizes: Mapping[str, tuple[int, ...]]  # the batch's, by device
     free_axes: int = 1  # how many leading axes of each input may have any size
     is_held_out: bool = False  # from tuning, so that it shows what a new model can expect
     is_traced: bool = False  # the default exporter fixes the length of a recurrent layer

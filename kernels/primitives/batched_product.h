@@ -5,7 +5,8 @@
 
 namespace ort_ops {
 
-// Each matrix is dense, and the next lies `step` elements on. If `transposed`, its stored rows are the factor's columns.
+// Each matrix is dense, and the next lies `step` elements on. If `transposed`, its stored rows are the factor's
+// columns.
 template <class T>
 struct Matrices {
   const T* data;

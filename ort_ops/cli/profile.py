@@ -42,10 +42,12 @@ def _report(profile: Profile, depth: int) -> None:
     times, held = _grouped(profile.by_layer(), depth), _grouped(profile.held, depth)
     total = times.total() or 1
     print(
-        f"A step takes {profile.seconds * 1e3:.3g} ms; its {len(profile.nodes)} nodes, one at a time, {total / 1e3:.3g} ms."
+        f"A step takes {profile.seconds * 1e3:.3g} ms. "
+        f"Its {len(profile.nodes)} nodes take {total / 1e3:.3g} ms one at a time."
     )
     print(
-        f"Weights and optimiser hold {profile.state_bytes / 2**20:.1f} MiB, and other tensors up to {held.total() / 2**20:.1f} MiB."
+        f"Weights and optimiser hold {profile.state_bytes / 2**20:.1f} MiB, "
+        f"and other tensors up to {held.total() / 2**20:.1f} MiB."
     )
     if profile.obstacle:
         print(f"It runs without CUDA graphs: {profile.obstacle}.")

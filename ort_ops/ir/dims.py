@@ -54,7 +54,7 @@ def _factorise(dims: Iterable[Dim]) -> tuple[int, list[Symbol]]:
 
 def product(dims: Iterable[Dim]) -> Dim:
     if sizes.are_exact(dims := list(dims)):
-        return prod(dims)  # type: ignore[arg-type,return-value]
+        return prod(dims)  # type: ignore[arg-type]
     scale, factors = _factorise(dims)
     if not factors or scale == 0:
         return scale

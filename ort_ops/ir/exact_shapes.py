@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ort_ops.ir import contents, dims, sizes
 from ort_ops.ir.sizes import Exact, Size, larger, smaller
 from ort_ops.ir.value import Node, Value
@@ -50,6 +52,14 @@ def margins(node: Node) -> dict[int, tuple[Exact, Exact]] | None:
     if amounts is None or axes is None or len(amounts) != 2 * len(axes):
         return None
     return {range(rank)[axis]: (amounts[place], amounts[len(axes) + place]) for place, axis in enumerate(axes)}
+
+
+def is_known_to_miss(gather: Node) -> bool:
+    """Whether an index of a Gather is known, and out of range."""
+    if not has_shape(gather.input(0)) or (indices := contents.exact(gather.input(1))) is None:
+        return False
+    size = shape_of(gather.input(0))[gather.attribute("axis")]
+    return not all(-size <= index < size for index in np.array(indices, object).flat)
 
 
 def _slice(node: Node, shape: list[Exact]) -> Shapes:

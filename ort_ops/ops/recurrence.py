@@ -16,8 +16,8 @@ class _Sizes:
     def __init__(self, name: str, timed: Any, weights: Any, lengths: Any, gru: int, **_: int) -> None:
         check_rank(name, timed, 3)
         check_rank("R", weights, 3)
-        self.steps, self.batch, _width = dims.unknown(3) if timed.shape is None else timed.shape
-        self.directions, _width, self.hidden = dims.unknown(3) if weights.shape is None else weights.shape
+        shapes: list[Shape] = [dims.unknown(3) if each.shape is None else each.shape for each in (timed, weights)]
+        (self.steps, self.batch), (self.directions, self.hidden) = shapes[0][:2], shapes[1][::2]
         self.gates, self.state = 3 if gru else 4, (self.directions, self.batch, self.hidden)
         allowed = min(max(self.directions, 1), 2) if isinstance(self.directions, int) else self.directions
         check_same_shape("R", weights, "a layer", (allowed, dims.product([self.gates, self.hidden]), self.hidden))

@@ -29,7 +29,7 @@ class _Arrays:
         return np.concatenate(parts, -1)
 
     def scan(self, step: Step, states: Sequence[Any], inputs: Sequence[Any], outputs: int, backwards: bool) -> Any:
-        history = []
+        history: list[Any] = []
         for turn in range(len(inputs[0]))[:: -1 if backwards else 1]:
             results = step(*states, *(each[turn] for each in inputs))
             states, history = results[: len(states)], [*history, results[len(states) :]]
@@ -74,7 +74,8 @@ class Formulas:
     """Inside, a history is [steps, directions, batch, width]. `timed` is X or dY."""
 
     def __init__(self, timed: Any, weights: Any, lengths: Any, gru: int, reverse: int, tf32: int) -> None:
-        on = self.on = _Values() if isinstance(timed, Value) else _Arrays()
+        on: Any = _Values() if isinstance(timed, Value) else _Arrays()
+        self.on = on
         self.timed, self.weights, self.is_gru = on.operand(timed, 3), on.operand(weights, 3), gru
         self.steps, self.batch, self.directions = (
             on.size(self.timed, 0),

@@ -3,6 +3,7 @@
 A tile is some rows, each a run of the innermost loops. kernels/ops/region/program.h reads these words.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +18,9 @@ from ort_ops.regions.terms import Term, walk
 # In the order of `Op`. A bool is the float32 0 or 1.
 OPS = """constant load position inside store sum_into maximum_into minimum_into convert round_to where add subtract
 multiply divide mod maximum minimum power less less_equal equal normal_distribution negative absolute not sqrt exp log
-sigmoid tanh erf floor rint sin cos""".split()
+sigmoid tanh erf floor rint sin cos pair choose""".split()
 _SHORT_ROW, _LONGEST_JOINED = 32, 256
+_PAIRED = ("add", "subtract", "multiply")
 _SAME_AS = {"and": "multiply", "or": "maximum", "branch": "where"}
 _FOLDS = {"add": "sum_into", "maximum": "maximum_into", "minimum": "minimum_into"}
 
@@ -119,8 +121,29 @@ class _Code:
         self._is_steady[term] = is_steady and all(self._is_steady[each] for each in operands)
         self.add(_SAME_AS.get(term.op, term.op), dtype, term, operands, detail, index)
 
+    def _join_pairs(self) -> None:
+        uses = Counter(operand for line in self._lines for operand in line[3])
+        single = {
+            line[2]: line
+            for line in self._lines
+            if uses[line[2]] == 1 and line[1] == FLOAT and not self._is_steady[line[2]]
+        }
+        lines = {line[2] or at: line for at, line in enumerate(self._lines)}
+        for key, (op, dtype, result, operands, _, index) in list(lines.items()):
+            for place in (
+                range(2 if op in ("add", "multiply") else 1) if dtype == FLOAT and op in (*_PAIRED, "where") else ()
+            ):
+                inner = lines.get(operands[place]) if operands[place] in single else None
+                if inner is not None and inner[0] in (("less", "less_equal") if op == "where" else _PAIRED):
+                    others, both = operands[:place] + operands[place + 1 :], OPS.index(inner[0]) | OPS.index(op) << 8
+                    lines[key] = "choose" if op == "where" else "pair", dtype, result, inner[3] + others, both, index
+                    del lines[operands[place]]
+                    break
+        self._lines = list(lines.values())
+
     def finished(self) -> tuple[list[list[int]], int]:
         """The instructions, and how many registers they take."""
+        self._join_pairs()
         last_use = {operand: at for at, line in enumerate(self._lines) for operand in line[3]}
         registers: dict[object, int] = {None: -1}
         free: list[int] = []
@@ -135,6 +158,6 @@ class _Code:
                 for each in dict.fromkeys(operands)
                 if last_use[each] == at and not self._is_steady[each]
             ]
-            read = [*(registers[each] for each in operands), -1, -1, -1][:3]
+            read = [*(registers[each] for each in operands), -1, -1, -1, -1][:4]
             instructions.append([OPS.index(op), dtype, int(is_steady), registers[result], *read, detail, index])
         return instructions, count

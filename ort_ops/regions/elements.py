@@ -132,6 +132,7 @@ _VIEWS: dict[str, Callable[[Read, Node, Value, Position], Term]] = {
     "Trilu": _trilu,
 }
 _CONDITIONS: dict[str, Callable[[Node], object]] = {
+    "Gather": lambda node: not exact_shapes.is_known_to_miss(node),
     "Pad": lambda node: node.attribute("mode") == "constant" and exact_shapes.margins(node) is not None,
     "Range": lambda node: all(contents.exact(value) is not None for value in node.inputs),
     "Slice": lambda node: exact_shapes.slices(node) is not None,

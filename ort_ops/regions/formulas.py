@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
+
+import numpy as np
 
 from ort_ops.ir import INTERNAL_DOMAIN, Node, contents, dtypes
 from ort_ops.ir.table import Key
@@ -106,7 +107,6 @@ _OF_ANYTHING: dict[str, Formula] = {
     "Xor": lambda node, a, b: ~equal(a, b),
 }
 _OF_FLOATS: dict[str, Formula] = {
-    **{name: _named(name.lower()) for name in "Cos Erf Exp Floor Log Sigmoid Sin Sqrt Tanh".split()},
     "Ceil": lambda node, x: -apply("floor", -x),
     "Celu": lambda node, x: where(x > 0, x, (exp(x / node.attribute("alpha")) - 1) * node.attribute("alpha")),
     "Elu": lambda node, x: where(x > 0, x, (exp(x) - 1) * node.attribute("alpha")),
@@ -128,6 +128,7 @@ _OF_FLOATS: dict[str, Formula] = {
     "Swish": lambda node, x: x * sigmoid(x * node.attribute("alpha")),
     "ThresholdedRelu": lambda node, x: where(x > node.attribute("alpha"), x, 0),
 }
+_OF_FLOATS |= {name: _named(name.lower()) for name in "Cos Erf Exp Floor Log Sigmoid Sin Sqrt Tanh".split()}
 _OURS: dict[str, Formula] = {
     "Activation": lambda node, x: _activation(node.attribute("function"), x),
     "ActivationGrad": _activation_gradient,
@@ -147,6 +148,6 @@ def has_formula(node: Node) -> bool:
     if node.input(0).dtype in dtypes.FLOATS:
         return node.op_type != "Mod"
     if node.op_type in ("Div", "Mod"):  # ONNX Runtime reports a division by 0
-        divisor: Any = contents.integers(node.input(1))
-        return divisor is not None and bool((node.input(1).known > 0).all()) and not node.attribute("fmod")  # type: ignore[operator]
+        divisor = contents.integers(node.input(1))
+        return divisor is not None and np.min(divisor, initial=1) > 0 and not node.attribute("fmod")
     return node.op_type in _OF_ANYTHING or (node.op_type in _OF_ANY_NUMBER and node.input(0).dtype != dtypes.BOOL)

@@ -12,7 +12,9 @@ from ort_ops.ir.queries import readers
 from ort_ops.ir.sizes import typical
 from ort_ops.ir.table import Key
 from ort_ops.ops.linear import LINEAR_GRAD
+from ort_ops.passes.specialise.size_inputs import size_input
 from ort_ops.regions.elements import can_be_fused, reduced_axes
+from ort_ops.rules.interpolation import Interpolation, is_plainly_linear
 from ort_ops.rules.normalisation import Standardised
 
 Spelling = Callable[[Node], Sequence[Value] | None]
@@ -80,6 +82,15 @@ def _depth_to_space(node: Node) -> Sequence[Value]:
     return [tiles.transpose(*order).reshape(size_of(x, 0), -1, shape_vector(x, 2) * block)]
 
 
+def _resize(node: Node) -> Sequence[Value] | None:
+    if not is_plainly_linear(node) or 0 in shape_of(node.output):
+        return None
+    y = widen(node.input(0))
+    for axis, (before, after) in reversed(list(enumerate(zip(shape_of(y), shape_of(node.output), strict=True)))):
+        y = y if before == after else Interpolation(node, axis, size_input(node.builder, [after])).forward(y)
+    return [y]
+
+
 def _bias_gradient(node: Node) -> Sequence[Value] | None:
     """The loop that makes dY can sum it on the way."""
     (d_y, *others), attributes = LINEAR_GRAD.arguments(node)
@@ -102,6 +113,7 @@ _STANDARD: dict[str, Spelling] = {
     "BatchNormalization": _frozen_batch_norm,
     "DepthToSpace": _depth_to_space,
     "GlobalAveragePool": _mean_of_image,
+    "Resize": _resize,
     "ReduceL1": _summing(abs, lambda total, count: total),
     "ReduceL2": _summing(lambda x: x * x, lambda total, count: total.builder.Sqrt(total)),
     "ReduceMean": _summing(lambda x: x, lambda total, count: total / count),

@@ -16,8 +16,8 @@ from ort_ops.regions.indices import Index, Lookup, Loop, Quotient, Variable, wei
 
 # The types that a kernel can read and write, and the type that each computes in.
 COMPUTED_IN = {
-    **{dtype: FLOAT for dtype in (FLOAT, *dtypes.HALVES)},
-    **{dtype: INT64 for dtype in (INT64, DataType.INT32, DataType.INT8, DataType.UINT8)},
+    **dict.fromkeys((FLOAT, *dtypes.HALVES), FLOAT),
+    **dict.fromkeys((INT64, DataType.INT32, DataType.INT8, DataType.UINT8), INT64),
     DOUBLE: DOUBLE,
     BOOL: BOOL,
 }
@@ -188,11 +188,10 @@ class Substitution:
         if variable not in self._variables:
             if isinstance(variable, Quotient):
                 self._variables[variable] = self.index(variable.dividend) // variable.divisor
+            elif isinstance(variable, Lookup):
+                self._variables[variable] = Index.of(Lookup(self.term(variable.load), variable.size))
             else:
-                is_lookup = isinstance(variable, Lookup)
-                self._variables[variable] = Index.of(
-                    Lookup(self.term(variable.load), variable.size) if is_lookup else variable
-                )  # type: ignore[union-attr]
+                return Index.of(variable)
         return self._variables[variable]
 
     def _rebuilt(self, term: Term) -> Term:

@@ -68,7 +68,7 @@ def split(node: Node, *gradients: Value | None) -> Gradients:
 
 
 def _spaced_out(x: Value, axis: int, step: int, most: Value) -> Value:
-    """With zeros after each element along the axis, so that they lie `step` apart. A step over `most` counts as that."""
+    """With zeros after each element along the axis, so that they lie `step` apart, or `most` if that is less."""
     if step == 1:
         return x
     apart = x.builder.vector(step) if step <= _SMALL_STEP else x.builder.Min(x.builder.Max(most, 1), step)

@@ -2,7 +2,8 @@
 
 It works on each axis apart, and each output reads a few neighbouring inputs. Rather than restate every
 mode's arithmetic, the rule resizes test signals with the node's own attributes to learn which inputs
-those are and their weights. The gradient therefore matches whatever the runtime computed.
+those are and their weights. The gradient therefore matches whatever the runtime computed. Plain linear
+interpolation is common enough for a faster rule of its own.
 """
 
 from typing import Any
@@ -13,6 +14,7 @@ from ort_ops.errors import GradientError
 from ort_ops.ir import Gradients, Node, Value, contents, dtypes, idioms, rule
 from ort_ops.ir.idioms import shape_of, size_of
 from ort_ops.rules.indexing import ungather
+from ort_ops.rules.interpolation import Interpolation, is_plainly_linear
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 
@@ -90,7 +92,12 @@ def resize(node: Node, dy: Value) -> Gradients:
     d_x = idioms.widen(dy)
     for position in np.argsort(axes).tolist():
         if not _is_untouched(node, position, axes[position]):
-            d_x = _undo_axis(node, d_x, position, axes)
+            is_plain = is_plainly_linear(node)
+            d_x = (
+                Interpolation(node, axes[position], size_of(dy, axes[position])).backward(d_x)
+                if is_plain
+                else _undo_axis(node, d_x, position, axes)
+            )
 
     def refuse() -> None:
         raise GradientError("no gradient rule for its `roi` and `scales` inputs")

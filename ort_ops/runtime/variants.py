@@ -64,6 +64,11 @@ def _sizes(variant: Variant) -> None:
     infer_exact_sizes(variant.g, variant.batch)
 
 
+def _spell_out(variant: Variant) -> None:
+    if variant.generator is not None:
+        primitives.spell_out(variant.g, _merge, is_mixed=variant.model.precision.endswith("16"))
+
+
 def _without_identities(variant: Variant) -> None:
     variant.model.outputs.update(remove_identities(variant.g, variant.model.outputs))
 
@@ -84,7 +89,7 @@ def _feed(variant: Variant) -> None:
 SPECIALISING_PASSES: Mapping[str, Callable[[Variant], object]] = {
     "exact-sizes": _sizes,
     "lookups": lambda variant: lookups.simplify_lookups(variant.g),
-    "primitives": lambda v: v.generator and primitives.spell_out(v.g, _merge, v.model.precision.endswith("16")),
+    "primitives": _spell_out,
     "size-inputs": lambda variant: size_inputs.detach_shape_arithmetic(variant.g),
     "merge": lambda variant: _merge(variant.g),
     "identities": _without_identities,

@@ -8,6 +8,7 @@ pytest.importorskip("torch")
 from ort_ops.ir.table import RULES
 from tests.random_graphs.cases import draw
 from tests.random_graphs.comparison import judge
+from tests.regions.emulation import emulated_gpu
 
 # Each commit takes other seeds from the range that has been run whole, so that a failure is the commit's own.
 CHECKED, GROUPS, IN_A_GROUP = 74_000, 30, 10
@@ -32,3 +33,11 @@ def test_a_gradient_that_is_one_percent_off_is_noticed(monkeypatch):
     seeds = [seed for seed in range(300) if is_suited(draw(seed))]
     assert len(seeds) >= 5
     assert np.mean([bool(judge(seed, "standard").faults) for seed in seeds]) > 0.7
+
+
+@pytest.mark.parametrize("group", range(6))
+def test_cuda_source_agrees_with_float64_on_the_host(group):
+    for seed in range(FIRST + group * IN_A_GROUP, FIRST + (group + 1) * IN_A_GROUP):
+        if draw(seed).draft.dtype != np.float16:  # on the CPU, ONNX Runtime may hand such a node float32
+            with emulated_gpu():
+                assert not judge(seed, "cpu").faults, f"seed {seed}\n{draw(seed)}"

@@ -176,7 +176,7 @@ void attend_backward(Cpu& call, const Backward<T>& p) {
                                copies.like(p.d_q, p.heads),
                                copies.like(p.d_k, p.kv_heads()),
                                copies.like(p.d_v, p.kv_heads()),
- p.d_scores};
+                               p.d_scores};
     differentiate_wide(call, wide);
     copies.write_back(wide.d_q, p.d_q);
     copies.write_back(wide.d_k, p.d_k);

@@ -100,7 +100,7 @@ template <class T>
 struct Backward : Problem<T> {
   Heads<const T> d_out, out;
   const Wide<T>* stats;
-  Heads<T> d_q, d_k, d_v;  // the data of each may be null
+  Heads<T> d_q, d_k, d_v;       // the data of each may be null
   Wide<T>* d_scores = nullptr;  // only with a bias, and without blanks or spans
 };
 

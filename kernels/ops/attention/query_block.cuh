@@ -106,7 +106,8 @@ class QueryBlock {
     const int lane_key = key + column_of(0), keys = p_.keys();
     float* first = all + uint64_t{plane() * static_cast<unsigned>(p_.queries()) + opaque(warp_first)} * keys + lane_key;
     scores.for_each([&](float& score, int own, int slot) {
-      if (exists(row_of(own)) && past_first(slot) < keys - lane_key) first[row_of(own) * keys + past_first(slot)] = score;
+      if (exists(row_of(own)) && past_first(slot) < keys - lane_key)
+        first[row_of(own) * keys + past_first(slot)] = score;
     });
   }
 

@@ -66,7 +66,8 @@ __global__ void __launch_bounds__(kThreads) slide(const __grid_constant__ Job jo
     if (source < 0 || (!kBackwards && source >= down.size)) continue;
     const Pixel<T>* line = from + job.at(image * (kBackwards ? down.count : down.size) + source, width, 0) + group;
     for (int tap = 0; tap < across.taps; tap += kTaps) {
-      const int first = kBackwards ? (left + across.before - (tap + kTaps - 1) * step) / kStride : across.position(left, tap);
+      const int first =
+          kBackwards ? (left + across.before - (tap + kTaps - 1) * step) / kStride : across.position(left, tap);
       Pixel<T> seen[kSeen];
       UNROLLED for (int k = 0; k < kSeen; ++k) {
         const int column = first + k * step;
@@ -119,12 +120,14 @@ __global__ void __launch_bounds__(kThreads)
     }
     UNROLLED for (int p = 0; p < kStrip; ++p) {
       UNROLLED for (int s = 0; s < kTaps; ++s) {
-        UNROLLED for (int c = 0; c < kChannels; ++c) sums[s][c] = fmaf(slope[p][c], seen[p * kStride + s][c], sums[s][c]);
+        UNROLLED for (int c = 0; c < kChannels; ++c) sums[s][c] =
+            fmaf(slope[p][c], seen[p * kStride + s][c], sums[s][c]);
       }
     }
   }
   UNROLLED for (int s = 0; s < kTaps; ++s) {
-    if (tap + s < across.taps) partial[job.at(part * down.taps + r, across.taps, tap + s) + group] = Pixel<float>::of(sums[s]);
+    if (tap + s < across.taps)
+      partial[job.at(part * down.taps + r, across.taps, tap + s) + group] = Pixel<float>::of(sums[s]);
   }
 }
 
@@ -153,7 +156,12 @@ int run_length(const Slide& across) { return across.taps <= 3 ? 3 : across.taps 
 Job job_of(const Convolution& conv, int rows, int columns) {
   const auto& [images, down, across] = conv.windows;
   const int strips = ceil_div(columns, kStrip * across.dilation) * across.dilation;
-  return {down, across, conv.channels / kChannels, strips, rows, int(images * rows * strips),
+  return {down,
+          across,
+          conv.channels / kChannels,
+          strips,
+          rows,
+          int(images * rows * strips),
           ceil_div(across.taps, run_length(across))};
 }
 
@@ -164,7 +172,8 @@ void with_run(const Slide& across, const Visit& visit) {
     across.stride == 1 ? visit(taps, std::integral_constant<int, 1>{}) : visit(taps, std::integral_constant<int, 2>{});
   };
   if (run_length(across) == 3) return with_stride(std::integral_constant<int, 3>{});
-  run_length(across) == 5 ? with_stride(std::integral_constant<int, 5>{}) : with_stride(std::integral_constant<int, 7>{});
+  run_length(across) == 5 ? with_stride(std::integral_constant<int, 5>{})
+                          : with_stride(std::integral_constant<int, 7>{});
 }
 
 template <class T>
@@ -202,14 +211,16 @@ void output(Cuda& call, const Convolution& conv, const T* x, const float* w, T* 
 template <class T>
 void image_gradient(Cuda& call, const Convolution& conv, const T* dy, const float* w, T* d_x) {
   const Slide& across = conv.windows.across;
-  slide_over<true>(call, conv, job_of(conv, conv.windows.down.size, across.size + across.before % across.stride), dy, w, d_x);
+  slide_over<true>(call, conv, job_of(conv, conv.windows.down.size, across.size + across.before % across.stride), dy, w,
+                   d_x);
 }
 
 template <class T>
 void weight_gradient(Cuda& call, const Convolution& conv, const T* dy, const T* x, float* d_w) {
   const Job job = job_of(conv, conv.windows.down.count, conv.windows.across.count);
   const int64_t owners = int64_t{job.groups.value()} * job.runs * job.down.taps, size = conv.channels * conv.depth();
-  const int share = greater(ceil_div(job.count, ceil_div(kSummingThreads, owners)), 2), parts = ceil_div(job.count, share);
+  const int share = greater(ceil_div(job.count, ceil_div(kSummingThreads, owners)), 2),
+            parts = ceil_div(job.count, share);
   float* partial = call.scratch<float>(parts * size);
   with_run(job.across, [&](auto taps, auto stride) {
     call.launch(sum_taps<T, taps(), stride()>, ceil_div(parts * owners, kThreads), kThreads, job, share, pixels(dy),
@@ -219,7 +230,7 @@ void weight_gradient(Cuda& call, const Convolution& conv, const T* dy, const T* 
               conv.channels, d_w);
 }
 
-#define INSTANTIATE(T)                                                                \
+#define INSTANTIATE(T)                                                                 \
   template void output(Cuda&, const Convolution&, const T*, const float*, T*);         \
   template void image_gradient(Cuda&, const Convolution&, const T*, const float*, T*); \
   template void weight_gradient(Cuda&, const Convolution&, const T*, const T*, float*);

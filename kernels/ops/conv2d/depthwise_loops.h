@@ -6,7 +6,7 @@
 
 namespace ort_ops::cpu {
 
-constexpr int kDepthwiseSums = 7;        // windows, or taps, at a time
+constexpr int kDepthwiseSums = 7;       // windows, or taps, at a time
 constexpr int kDepthwiseWindows = 128;  // that a float32 sum takes at a time
 
 // Calls `visit(vector, channel)` with a zero of the widest vector that is left, down to one channel.
@@ -31,33 +31,36 @@ template <class A>
 void multiply_depthwise(Cpu& call, const Sweep<A>& sweep, const A* matrix, const Target<A>& target) {
   const int64_t channels = target.channels;
   const Pieces groups{sweep.windows.size(), kDepthwiseSums};
-  call.parallel_for(groups.count(), kDepthwiseSums * channels * ceil_div(sweep.taps.size() + 1, 8), [&](int64_t begin, int64_t end) {
-    widely_vectorized([&] {
-      for (int64_t group = begin; group < end; ++group) {
-        const A* seen[kDepthwiseSums];
-        A* to[kDepthwiseSums];
-        // A short group repeats its last window.
-        sweep.windows.each(groups[group], [&](int64_t i, int64_t at) { std::fill(seen + i, std::end(seen), sweep.source + at); });
-        target.places.each(groups[group], [&](int64_t i, int64_t at) { std::fill(to + i, std::end(to), target.data + at); });
-        for_each_vector<A>(channels, [&](auto zero, int64_t channel) {
-          decltype(zero.value) sums[kDepthwiseSums] = {};
-          const A* weights = matrix + channel;
-          for (const int64_t tap : sweep.taps) {
+  call.parallel_for(
+      groups.count(), kDepthwiseSums * channels * ceil_div(sweep.taps.size() + 1, 8), [&](int64_t begin, int64_t end) {
+        widely_vectorized([&] {
+          for (int64_t group = begin; group < end; ++group) {
+            const A* seen[kDepthwiseSums];
+            A* to[kDepthwiseSums];
+            // A short group repeats its last window.
+            sweep.windows.each(groups[group],
+                               [&](int64_t i, int64_t at) { std::fill(seen + i, std::end(seen), sweep.source + at); });
+            target.places.each(groups[group],
+                               [&](int64_t i, int64_t at) { std::fill(to + i, std::end(to), target.data + at); });
+            for_each_vector<A>(channels, [&](auto zero, int64_t channel) {
+              decltype(zero.value) sums[kDepthwiseSums] = {};
+              const A* weights = matrix + channel;
+              for (const int64_t tap : sweep.taps) {
 #pragma GCC unroll 8
-            for (int i = 0; i < kDepthwiseSums; ++i) add_product(sums[i], seen[i] + tap + channel, weights);
-            weights += channels;
-          }
+                for (int i = 0; i < kDepthwiseSums; ++i) add_product(sums[i], seen[i] + tap + channel, weights);
+                weights += channels;
+              }
 #pragma GCC unroll 8
-          for (int i = 0; i < kDepthwiseSums; ++i) {
-            const auto sum = sums[i];
-            if (target.channel_step == 1) memcpy(to[i] + channel, &sum, sizeof(sum));
-            for (size_t c = 0; target.channel_step != 1 && c < sizeof(sum) / sizeof(A); ++c)
-              to[i][(channel + c) * target.channel_step] = sum[c];
+              for (int i = 0; i < kDepthwiseSums; ++i) {
+                const auto sum = sums[i];
+                if (target.channel_step == 1) memcpy(to[i] + channel, &sum, sizeof(sum));
+                for (size_t c = 0; target.channel_step != 1 && c < sizeof(sum) / sizeof(A); ++c)
+                  to[i][(channel + c) * target.channel_step] = sum[c];
+              }
+            });
           }
         });
-      }
-    });
-  });
+      });
 }
 
 // Sums for each part of the windows, as [parts, channels, taps].
@@ -77,7 +80,8 @@ void sum_depthwise(Cpu& call, const Sweep<A>& sweep, const A* dy, int64_t channe
           for (int64_t run = 0; run < runs.count(); ++run) {
             const Span own = runs[run];
             const A *seen[kDepthwiseSums], *slope = dy + windows.first * channels + channel;
-            for (int s = 0; s < kDepthwiseSums; ++s) seen[s] = sweep.source + sweep.taps[own.first + lesser(s, own.count - 1)] + channel;
+            for (int s = 0; s < kDepthwiseSums; ++s)
+              seen[s] = sweep.source + sweep.taps[own.first + lesser(s, own.count - 1)] + channel;
             decltype(zero.value) sums[kDepthwiseSums] = {}, total;
             for (int64_t i = 0; i < windows.count; ++i, slope += channels) {
 #pragma GCC unroll 8

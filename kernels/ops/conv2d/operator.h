@@ -120,7 +120,8 @@ struct Conv2dTransposed {
     const Tensor y = call.input(0), w = call.input(1), sizes = call.input(2);
     sizes.require_shape({4}, "an image shape");
     const Tensor x{"X", y.type, Shape(sizes.data<int64_t>(), sizes.data<int64_t>() + 4)};
-    if (*std::min_element(x.shape.begin(), x.shape.end()) < 0) fail("Shape is %s, but no size may be negative.", describe(x.shape).c_str());
+    if (*std::min_element(x.shape.begin(), x.shape.end()) < 0)
+      fail("Shape is %s, but no size may be negative.", describe(x.shape).c_str());
     const Convolution conv = options.of(x, w);
     y.require_shape(conv.windows.output_shape(conv.filters), "the output");
     T* image = call.template output<T>(0, x.shape);

@@ -84,6 +84,12 @@ void sum_products(Cpu& call, const Convolution& conv, const Sweep<A>& sweep, con
   });
 }
 
+// Whether the image is its own matrix of patches.
+bool is_pointwise(const Convolution& conv) {
+  const auto is_plain = [](const Slide& s) { return s.taps == 1 && s.stride == 1 && s.before == 0 && s.after == 0; };
+  return conv.groups == 1 && !conv.channels_first && is_plain(conv.windows.down) && is_plain(conv.windows.across);
+}
+
 // How far before the first window and after the last one a pixel looks for windows that see it.
 Margins margins_of(const Slide& slide) {
   return {greater(ceil_div((slide.taps - 1) * slide.dilation - slide.before, slide.stride), 0),
@@ -94,6 +100,10 @@ Margins margins_of(const Slide& slide) {
 
 template <class A>
 void convolve_patches(Cpu& call, const Convolution& conv, const A* x, const A* w, A* y) {
+  if (is_pointwise(conv)) {
+    const ProductSize size{conv.windows.count(), conv.filters, conv.channels};
+    return gemm<A>(call, size, {x, conv.channels}, {w, conv.channels, true}, {y, conv.filters});
+  }
   std::vector<int> taps(conv.windows.taps());
   for (size_t tap = 0; tap < taps.size(); ++tap) taps[tap] = tap;
   multiply(call, conv, sweep_image(call, conv, x), arrange_weights(call, conv, w, taps, false),
@@ -105,6 +115,10 @@ void convolve_patches(Cpu& call, const Convolution& conv, const A* x, const A* w
 template <class A>
 void image_gradient_by_patches(Cpu& call, const Convolution& conv, const A* dy, const A* w, A* d_x) {
   const auto& [images, down, across] = conv.windows;
+  if (is_pointwise(conv)) {
+    const ProductSize size{conv.windows.count(), conv.channels, conv.filters};
+    return gemm<A>(call, size, {dy, conv.filters}, {w, conv.channels}, {d_x, conv.channels});
+  }
   const Margins above = margins_of(down), beside = margins_of(across);
   const Padded<A> from(call, dy, outputs_of(conv), conv.filters, 1, above, beside);
   const Grid pixels = pixels_of(conv);

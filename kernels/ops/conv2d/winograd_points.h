@@ -2,8 +2,8 @@
 #pragma once
 
 #include "ops/conv2d/winograd_transforms.h"
-#include "primitives/cpu/workers.h"
 #include "primitives/cpu/isa.h"
+#include "primitives/cpu/workers.h"
 
 namespace ort_ops::cpu::winograd {
 

@@ -2,9 +2,9 @@
 // products are therefore brought into that form, a step at a time.
 #include <algorithm>
 
-#include "primitives/cuda/cublas_lt.cuh"
 #include "ops/linear/moves.cuh"
 #include "plugin/registry.h"
+#include "primitives/cuda/cublas_lt.cuh"
 #include "primitives/cuda/loops.cuh"
 #include "primitives/cuda/tf32x3/product.cuh"
 

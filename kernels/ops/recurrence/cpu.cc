@@ -20,10 +20,18 @@ Matrices<T> laid_for_products(Cpu& call, const Sizes& sizes, const T* weights) {
 }
 
 template <bool kIsGru, class Cell>
-void update_row(const Cell cell, const Row row) {
-  cpu::vectorized([=] {
-#pragma GCC ivdep
+void update_row(const Cell& cell, const Row& row) {
+  if (!row.is_live) {
     for (int64_t j = 0; j < cell.sizes.hidden; ++j) cell.template unit<kIsGru>(row, j);
+    return;
+  }
+  cpu::widely_vectorized([&] {
+    // Local copies, which no store can change, and of which the compiler knows the branch.
+    const Cell own = cell;
+    Row live = row;
+    live.is_live = true;
+#pragma GCC ivdep
+    for (int64_t j = 0; j < own.sizes.hidden; ++j) own.template unit<kIsGru>(live, j);
   });
 }
 

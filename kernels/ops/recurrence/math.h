@@ -91,7 +91,8 @@ struct Backward {
     A d_old;
     if constexpr (kIsGru) {
       const A d_next = d_out + d_later, d_third = d_next * (1 - first) * (1 - third * third);
-      const A d_first = d_next * (old - third) * first * (1 - first), d_second = d_third * fourth * second * (1 - second);
+      const A d_first = d_next * (old - third) * first * (1 - first),
+              d_second = d_third * fourth * second * (1 - second);
       write(0, d_first, d_first), write(1, d_second, d_second), write(2, d_third, d_third * second);
       d_old = d_next * first;
     } else {
@@ -99,7 +100,8 @@ struct Backward {
       const A d_next = d_later + d_out * second * (1 - squashed * squashed);
       const A d_first = d_next * fourth * first * (1 - first), d_second = d_out * squashed * second * (1 - second);
       const A d_third = d_next * old * third * (1 - third), d_fourth = d_next * first * (1 - fourth * fourth);
-      write(0, d_first, d_first), write(1, d_second, d_second), write(2, d_third, d_third), write(3, d_fourth, d_fourth);
+      write(0, d_first, d_first), write(1, d_second, d_second), write(2, d_third, d_third),
+          write(3, d_fourth, d_fourth);
       d_old = d_next * third;
     }
     d_hidden[own] = row.is_live ? 0 : carried, d_memory[own] = row.is_live ? d_old : d_later;

@@ -18,8 +18,8 @@ struct Settings {
   Sizes sizes_of(const Tensor& timed, const Tensor& weights, const Tensor& lengths) const {
     timed.require_rank(3);
     weights.require_rank(3);
-    const Sizes sizes{timed.shape[0], timed.shape[1], weights.shape[0], weights.shape[2], is_gru, reverse,
-                      lengths.data<int64_t>()};
+    const Sizes sizes{timed.shape[0], timed.shape[1], weights.shape[0],       weights.shape[2],
+                      is_gru,         reverse,        lengths.data<int64_t>()};
     weights.require_shape({lesser(greater(sizes.directions, 1), 2), sizes.width(), sizes.hidden}, "a layer");
     lengths.require_shape({sizes.batch}, "the batch");
     return sizes;

@@ -10,11 +10,39 @@ template <class Result, class Function, class... Operands>
 void map(int count, void* result, Function function, const Operands*... operands) {
   const auto loop = [=] {
     Result* __restrict out = static_cast<Result*>(result);
+#pragma GCC ivdep
+#pragma GCC unroll 2
     for (int i = 0; i < count; ++i) out[i] = function(operands[i]...);
   };
   // Only float32 is common enough to be compiled three times.
   if constexpr ((std::is_same_v<Operands, float> && ...)) return cpu::widely_vectorized(loop);
   loop();
+}
+
+template <class Visit>
+void with_function(Op op, const Visit& visit) {
+  if (op == Op::kAdd) return visit([](float a, float b) { return a + b; });
+  op == Op::kSubtract ? visit([](float a, float b) { return a - b; }) : visit([](float a, float b) { return a * b; });
+}
+
+// A pass over the registers costs more than its arithmetic.
+void compute_two(const Instruction& instruction, const void* const* registers, void* result, int count) {
+  const auto operand = [&](int place) { return static_cast<const float*>(registers[instruction.operands[place]]); };
+  const Op first = Op(instruction.detail & 0xFF), second = Op(instruction.detail >> 8);
+  if (instruction.op == Op::kChoose) {
+    const auto choose = [&](auto function) {
+      map<float>(count, result, function, operand(0), operand(1), operand(2), operand(3));
+    };
+    if (first == Op::kLess) return choose([](float a, float b, float yes, float no) { return a < b ? yes : no; });
+    return choose([](float a, float b, float yes, float no) { return a <= b ? yes : no; });
+  }
+  with_function(first, [&](auto inner) {
+    with_function(second, [&](auto outer) {
+      map<float>(
+          count, result, [=](float a, float b, float c) { return outer(inner(a, b), c); }, operand(0), operand(1),
+          operand(2));
+    });
+  });
 }
 
 template <class A>
@@ -37,7 +65,7 @@ void compute_in(const Instruction& instruction, const void* const* registers, vo
       const auto* condition = static_cast<const float*>(registers[instruction.operands[0]]);
       return map<A>(count, result, [](float c, A a, A b) { return c != 0 ? a : b; }, condition, operand(1), operand(2));
     }
-    // clang-format off
+      // clang-format off
     case Op::kAdd: return binary([](A a, A b) { return W(a) + W(b); });
     case Op::kSubtract: return binary([](A a, A b) { return W(a) - W(b); });
     case Op::kMultiply: return binary([](A a, A b) { return W(a) * W(b); });
@@ -78,8 +106,8 @@ void compute_in(const Instruction& instruction, const void* const* registers, vo
 }  // namespace
 
 void compute(const Instruction& instruction, const void* const* registers, void* result, int count) {
-  with_computed_type(instruction.type,
-                     [&](auto a) { compute_in<decltype(a)>(instruction, registers, result, count); });
+  if (instruction.op >= Op::kPair) return compute_two(instruction, registers, result, count);
+  with_computed_type(instruction.type, [&](auto a) { compute_in<decltype(a)>(instruction, registers, result, count); });
 }
 
 }  // namespace ort_ops::region

@@ -26,7 +26,8 @@ Cut choose_cut(const Plan& plan) {
     const int64_t extent = plan.extents[loop], from_inside = plan.extents.size() - 1 - loop;
     const int64_t unit = from_inside == 0 ? kLeastColumns : from_inside == 1 ? plan.rows : 1;
     int64_t tasks = lesser(ceil_div(extent, unit), wanted);
-    if (plan.program.loops[loop].is_reduced) tasks = std::clamp<int64_t>(total / results / 32, 1, lesser(tasks, kMostParts));
+    if (plan.program.loops[loop].is_reduced)
+      tasks = std::clamp<int64_t>(total / results / 32, 1, lesser(tasks, kMostParts));
     if (tasks > 2 * most) most = tasks, cut = {loop, cpu::Pieces::even(extent, ceil_div(extent, tasks), unit)};
   }
   return cut;

@@ -160,6 +160,7 @@ void store(const Instruction& instruction, const void* values, Places given, con
         for (int row = 0; row < places.rows; ++row) {
           const auto* from = static_cast<const decltype(a)*>(values) + row * places.columns;
           T* __restrict to = static_cast<T*>(buffer.data) + places.start(row);
+          if (static_cast<const void*>(from) == static_cast<T*>(buffer.data) + places.start(row)) return;  // made there
           if (!places.spread && places.column_step == 1) {
             for (int j = 0; j < places.columns; ++j) to[j] = converted<T>(from[j]);
           } else {

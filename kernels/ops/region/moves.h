@@ -6,6 +6,12 @@
 
 namespace ort_ops::region {
 
+inline int size_of(ElementType type) {
+  if (type == ElementType::kFloat32 || type == ElementType::kInt32) return 4;
+  if (type == ElementType::kFloat16 || type == ElementType::kBFloat16) return 2;
+  return type == ElementType::kFloat64 || type == ElementType::kInt64 ? 8 : 1;
+}
+
 struct Spread {
   std::vector<int64_t> offsets;
   int64_t least, most;
@@ -15,7 +21,7 @@ struct Spread {
 struct Places {
   int rows, columns;
   int64_t first, row_step, column_step;
-  const int64_t* starts;  // of the rows, if they are not evenly spaced
+  const int64_t* starts;           // of the rows, if they are not evenly spaced
   const Spread* spread = nullptr;  // likewise for the columns
 
   int64_t offset(int column) const { return spread ? spread->offsets[column] : column * column_step; }

@@ -7,7 +7,7 @@
 namespace ort_ops::region {
 
 // Elements: a program's live registers then stay in the first-level cache.
-constexpr int kTile = 768, kSquareTile = 32;
+constexpr int kTile = 1024, kSquareTile = 32;
 
 // The loops that make up a tile's row count as one here.
 struct Plan {
@@ -19,6 +19,7 @@ struct Plan {
     bool turns = false;
     for (const Instruction& each : program.instructions) {
       if (ElementType(each.type) != ElementType::kFloat32 || each.op == Op::kConvert) width = 8;
+      working_instructions += !each.is_steady;
       turns |= each.index >= 0 && std::abs(step(each.index, inner)) > 8 && step(each.index, inner - 1) == 1;
     }
     const int most = turns && program.column_loops == 1 ? kSquareTile : kTile;
@@ -43,7 +44,7 @@ struct Plan {
   const Program& program;
   const Bound& bound;
   std::vector<int64_t> extents;
-  int rows, columns, width = 4;
+  int rows, columns, width = 4, working_instructions = 0;
 
  private:
   void add_index(const int64_t* slots) {

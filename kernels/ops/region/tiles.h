@@ -83,23 +83,64 @@ class Task {
         is_new_[each.result] = is_new, seen_[number] = where.first;
         if (!is_new) continue;
       }
-      execute(each, where, totals_[number]);
+      if ((each.op == Op::kLoad || each.op == Op::kStore) && !each.is_steady) note_stream(each, where);
+      execute(each, where, totals_[number], number + 1 < program_.instructions.size() ? &each + 1 : nullptr);
+      prefetch();
     }
   }
 
-  void execute(const Instruction& each, const Places& where, void* totals) {
+  // Memory would be idle while the other instructions run, so each of those fetches a share of the tile after next.
+  void note_stream(const Instruction& each, const Places& where) {
+    if (!where.is_dense() || each.detail >= kMostStreams) return;
+    const Buffer& buffer = plan_.bound.buffers[each.detail];
+    const int64_t width = size_of(buffer.type), bytes = where.rows * where.columns * width;
+    const uintptr_t end = reinterpret_cast<uintptr_t>(buffer.data) + where.first * width + bytes;
+    streams_[each.detail] = {end + bytes, end + 2 * bytes, ceil_div(bytes, plan_.working_instructions)};
+    stream_count_ = greater(stream_count_, each.detail + 1);
+  }
+
+  void prefetch() {
+    for (int number = 0; number < stream_count_; ++number) {
+      Stream& stream = streams_[number];
+      for (const uintptr_t end = lesser(stream.next + stream.share, stream.end); stream.next < end; stream.next += 64) {
+        __builtin_prefetch(reinterpret_cast<const void*>(stream.next), 0, 2);
+      }
+    }
+  }
+
+  // The buffer itself, if the next instruction would only copy the result there.
+  void* place_for(const Instruction& each, const Instruction* next, const Places& where) {
+    if (next && next->op == Op::kStore && next->operands[0] == each.result && !each.is_steady &&
+        each.op >= Op::kRoundTo) {
+      const Buffer& buffer = plan_.bound.buffers[next->detail];
+      const Places to = places(next->index, where.rows, where.columns, 0);
+      const bool fits = buffer.type == ElementType::kFloat32 && to.is_dense();
+      if (fits) return static_cast<float*>(buffer.data) + to.first;
+    }
+    return space(each.result);
+  }
+
+  void execute(const Instruction& each, const Places& where, void* totals, const Instruction* next) {
     const std::vector<Buffer>& buffers = plan_.bound.buffers;
     if (each.op == Op::kStore) return store(each, registers_[each.operands[0]], where, buffers[each.detail]);
     if (each.folds()) {
       int64_t* own = static_cast<int64_t*>(totals) + part_ * buffers[each.detail].count;
       return fold(each, registers_[each.operands[0]], where, own, space(program_.registers));
     }
-    void* result = space(each.result);
+    void* result = place_for(each, next, where);
     if (each.op == Op::kLoad) return void(registers_[each.result] = load(each, buffers[each.detail], where, result));
     each.op <= Op::kInside ? fill(each, where, result) : compute(each, registers_, result, where.rows * where.columns);
     registers_[each.result] = result;
   }
 
+  struct Stream {
+    uintptr_t next, end;
+    int64_t share;
+  };
+  static constexpr int kMostStreams = 16;
+
+  Stream streams_[kMostStreams] = {};
+  int stream_count_ = 0;
   const Plan& plan_;
   const Program& program_;
   size_t cut_;

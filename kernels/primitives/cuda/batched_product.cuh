@@ -14,10 +14,20 @@ void multiply_batch(Cuda& call, const BatchedProduct<T, Out>& job) {
     fail("On CUDA, a matrix needs fewer than 2^31 rows and columns. Use a smaller batch.");
   }
   for (int64_t first = 0; first < job.count; first += kMostProducts) {
-    const cuda::lt::ProductForm form{job.rows, job.columns, job.depth, job.left_stride(), job.right_stride(),
-                                     job.columns, kElementType<T>, kElementType<Out>, job.left.transposed,
-                                     job.right.transposed, job.tf32, lesser(kMostProducts, job.count - first),
-                                     job.left.step, job.right.step};
+    const cuda::lt::ProductForm form{job.rows,
+                                     job.columns,
+                                     job.depth,
+                                     job.left_stride(),
+                                     job.right_stride(),
+                                     job.columns,
+                                     kElementType<T>,
+                                     kElementType<Out>,
+                                     job.left.transposed,
+                                     job.right.transposed,
+                                     job.tf32,
+                                     lesser(kMostProducts, job.count - first),
+                                     job.left.step,
+                                     job.right.step};
     Out* out = job.out + first * job.rows * job.columns;
     const cuda::lt::ProductData data{job.left.data + first * job.left.step, job.right.data + first * job.right.step,
                                      out, job.adds ? out : nullptr, nullptr};

@@ -1,5 +1,7 @@
 """LSTM and GRU layers, as a Linear for all times and a Recurrence."""
 
+from typing import Any
+
 from ort_ops.ir import Miss, Node, Results, Value, dtypes, idioms, pattern
 from ort_ops.ir.formulas import op
 from ort_ops.ir.idioms import size_of, widen
@@ -38,7 +40,11 @@ def layer(node: Node) -> Results:
     zeros = idioms.full(g.vector(directions, batch, size), 0, x)
     hidden, cell = (zeros if value is None else value.reshape(directions, batch, size) for value in initial)
     lengths = None if lengths is None else lengths.astype(dtypes.INT64)
-    attributes = {"gru": int(is_gru), "reverse": int(node.attribute("direction") == "reverse"), "name": node.name}
+    attributes: dict[str, Any] = {
+        "gru": int(is_gru),
+        "reverse": int(node.attribute("direction") == "reverse"),
+        "name": node.name,
+    }
     y, *last = RECURRENCE(projected, recurrence, hidden, widen(hidden if is_gru else cell), own, lengths, **attributes)[
         :3
     ]

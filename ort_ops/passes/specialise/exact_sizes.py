@@ -10,7 +10,7 @@ import numpy as np
 from ort_ops.errors import InputError
 from ort_ops.ir import Graph, Node, Results, Value, contents, dims, dtypes, eliminate_dead_code, rewrite, sizes
 from ort_ops.ir.dims import Dim, Symbol
-from ort_ops.ir.exact_shapes import has_shape, shape_of
+from ort_ops.ir.exact_shapes import has_shape, is_known_to_miss, shape_of
 from ort_ops.ir.sizes import Algebra, Exact, Size
 from ort_ops.passes.specialise import host_values
 from ort_ops.passes.specialise.host_values import Evaluate
@@ -99,10 +99,8 @@ class _Sweep:
                 _measure(node)
         for output, (dtype, shape) in zip(node.outputs, before, strict=True):
             output.dtype, output.shape = output.dtype or dtype, self._merged(output.shape, shape)
-        if node.is_a("Gather") and has_shape(node.input(0)) and contents.exact(node.input(1)) is not None:
-            size = shape_of(node.input(0))[node.attribute("axis")]
-            if not all(-size <= index < size for index in node.input(1).known.flat):  # type: ignore[union-attr]
-                raise InputError(f"{node}: an index is out of range")
+        if node.is_a("Gather") and is_known_to_miss(node):
+            raise InputError(f"{node}: an index is out of range")
         if node.is_a("Cast") and node.output.dtype == dtypes.INT64 and contents.exact(node.output) is None:
             _follow_floats(node.output)
         if len(node.outputs) == 1 and node.output not in g.roots and contents.integers(node.output) is not None:
@@ -141,7 +139,7 @@ def _follow_floats(value: Value) -> None:
     if (found := host_values.recipe(value)) is not None:
         first = found.array(sizes.hint)
         entries = [
-            sizes.computed(lambda *given, at=at: int(found.at(given).flat[at]), *found.sizes, key=(value, at))  # type: ignore[misc]
+            sizes.computed(lambda *given, at=at: int(found.at(given).flat[at]), *found.sizes, key=(value, at))
             for at in range(first.size)
         ]
         value.known = np.array(entries, object).reshape(first.shape)

@@ -42,7 +42,7 @@ class Recipe:
 
 
 def lookup(formulas: Iterable[Size], values: Iterable[int]) -> Evaluate:
-    table: dict[Any, int] = dict(zip(formulas, values, strict=True))
+    table: dict[Any, Any] = dict(zip(formulas, values, strict=True))
     return lambda size: table.get(size, size)
 
 
@@ -62,7 +62,8 @@ def _function(node: Node) -> Callable[..., Any] | None:
 
 def recipe(value: Value, budget: list[int] | None = None) -> Recipe | None:
     """None if the value depends on data, or on too much arithmetic."""
-    known, node, shape, budget = value.known, value.producer, value.shape, budget or [_DEEPEST]
+    shape: Any = value.shape
+    known, node, budget = value.known, value.producer, budget or [_DEEPEST]
     if value.dtype is None or shape is None:
         return None
     dtype = value.dtype.numpy()

@@ -1,4 +1,4 @@
-"""Rewrites lookups into forms that regions take. ONNX Runtime's GatherND talks to the host, which a CUDA graph cannot."""
+"""Rewrites lookups into forms that regions take. ONNX Runtime's GatherND would keep a step out of CUDA graphs."""
 
 import numpy as np
 

@@ -151,7 +151,8 @@ class _Kernel:
         index = "Long I; typedef unsigned long long U" if self._is_huge else "int I; typedef unsigned U"
         return "\n".join(
             [
-                f'extern "C" __global__ void __launch_bounds__({self._threads.count}) {NAME}({", ".join(parameters)}) {{',
+                f'extern "C" __global__ void __launch_bounds__({self._threads.count})',
+                f" {NAME}({', '.join(parameters)}) {{",
                 f"typedef {index}; constexpr int kVector = {self._threads.vector};",
                 *(f"const I {name} = {name}_;" for name in out.arguments.values()),
                 *out.lines,

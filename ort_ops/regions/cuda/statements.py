@@ -62,7 +62,7 @@ def _multiplier(divisor: int) -> int:
 
 
 class Statements:
-    """A kernel's body as it grows. A term that changes along the innermost loop is an array, if threads take vectors."""
+    """A kernel's body as it grows. Where threads take vectors, a term that changes within one is an array."""
 
     def __init__(self, buffers: Sequence[Buffer], inner: Loop | None, threads: Threads, is_huge: bool) -> None:
         self.lines: list[str] = []
@@ -106,9 +106,8 @@ class Statements:
             if loop is loops[0]:
                 return self.add(f"const I {name} = {turn} * {unit};")
             extent, rest = loop.extent // unit, self.fresh("q")
-            self.add(
-                f"const I {rest} = {self.divided(turn, extent)}, {name} = ({turn} - {rest} * {self.size(extent)}) * {unit};"
-            )
+            self.add(f"const I {rest} = {self.divided(turn, extent)};")
+            self.add(f"const I {name} = ({turn} - {rest} * {self.size(extent)}) * {unit};")
             turn = rest
 
     def index(self, index: Index) -> str:

@@ -1,0 +1,80 @@
+"""Layers that are restated in our operators, as PyTorch exports them, against its gradients."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import ort_ops
+from tests.support import assert_close
+
+torch = pytest.importorskip("torch")
+nn, functional = torch.nn, torch.nn.functional
+
+
+class After(nn.Module):
+    """A function of a layer, of its output, and of any further modules."""
+
+    def __init__(self, layer, function=lambda y: y, *more):
+        super().__init__()
+        self.layer, self.function, self.more = layer, function, nn.ModuleList(more)
+
+    def forward(self, x):
+        return self.function(self.layer(x), *self.more)
+
+
+def neighbours(y):
+    targets = (torch.arange(y.shape[0]) * 7 % 3)[:, None].expand_as(y)
+    return y.new_zeros(4, y.shape[1]).scatter_add(0, targets, y)
+
+
+def resized(**options):
+    return After(nn.Conv2d(8, 8, 1), lambda y: functional.interpolate(y, **options))
+
+
+IMAGE, SERIES = (3, 8, 10, 13), (3, 11, 6)
+# The module, its input's shape, the operator of ours that it needs, and the standard one that must be gone.
+LAYERS = {
+    "lstm": (lambda: After(nn.LSTM(6, 8, 2, batch_first=True, bidirectional=True), lambda y: y[0].sum() + y[1][0] * y[1][1]), SERIES, "RecurrenceGrad", "Scan"),
+    "gru": (lambda: After(nn.GRU(6, 8, 2, bidirectional=True), lambda y: y[0].sum() * y[1]), SERIES, "RecurrenceGrad", "Scan"),
+    "transposed": (lambda: After(nn.Conv2d(8, 8, 1), lambda y, up: up(y), nn.ConvTranspose2d(8, 12, 3, (2, 3), 1, (1, 2), groups=2)), IMAGE, "Conv2dTransposed", "ConvTranspose"),
+    "transposed-1d": (lambda: nn.ConvTranspose1d(11, 5, 4, 2, 1, dilation=2), SERIES, "Conv2dTransposed", "ConvTranspose"),
+    "volume": (lambda: After(nn.Conv3d(4, 6, 1), lambda y, conv: conv(y), nn.Conv3d(6, 8, (3, 2, 3), (2, 1, 2), (2, 1, 0), (2, 1, 1), 2)), (2, 4, 9, 5, 7), "Conv2dGrad", "Conv"),
+    "causal": (lambda: After(nn.Conv1d(11, 8, 1), lambda y, conv: conv(functional.pad(y, (4, 0))), nn.Conv1d(8, 8, 3, dilation=2, groups=8)), SERIES, "Conv2dGrad", "Conv"),
+    "average": (lambda: After(nn.Conv2d(8, 8, 1), nn.AvgPool2d(3, 2, 1, count_include_pad=False)), IMAGE, "Conv2dGrad", "AveragePool"),
+    "nearest": (lambda: resized(scale_factor=(2, 3)), IMAGE, "Region", "Resize"),
+    "bilinear": (lambda: resized(scale_factor=4, mode="bilinear"), IMAGE, "Region", "IndexAdd"),
+    "corners": (lambda: resized(size=(31, 4), mode="bilinear", align_corners=True), IMAGE, "Region", "Resize"),
+    "group-norm": (lambda: After(nn.Conv2d(8, 12, 1), lambda y, norm: norm(y).tanh(), nn.GroupNorm(3, 12)), IMAGE, "Region", "InstanceNormalization"),
+    "strided": (lambda: After(nn.Conv2d(8, 8, 1), lambda y: y[:, :, 1::2, ::3]), IMAGE, "Region", "IndexAdd"),
+    "stacks": (lambda: After(nn.Linear(6, 8), lambda y: (y @ y.transpose(1, 2)).tanh() @ y), SERIES, "BatchProduct", "MatMul"),
+    "scatter": (lambda: After(nn.Linear(6, 8), neighbours), (20, 6), "IndexAdd", "ScatterElements"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_gradients_are_pytorchs(name, precision, device_backend, tmp_path):
+    build, shape, needed, gone = LAYERS[name]
+    torch.manual_seed(0)
+    module, x = build(), torch.randn(shape)
+    for weight in module.parameters():
+        weight.data += torch.randn_like(weight) / 10
+    with warnings.catch_warnings(action="ignore"):
+        free = {"x": [0, 2] if len(shape) > 3 else [0]}
+        torch.onnx.export(
+            module, (x,), tmp_path / "m.onnx", dynamo=False, input_names=["x"], dynamic_axes=free, opset_version=18
+        )
+    options = {"loss": lambda y, target: y * target, "optimizer": ort_ops.optim.SGD(1.0), "precision": precision}
+    one = ort_ops.Trainer(tmp_path / "m.onnx", device_backend, **options)
+    target = torch.randn_like(y := module(x))
+    (y * target).mean().backward()
+    one.step({"x": x.numpy(), "target": target.numpy()})
+    torch.optim.SGD(module.parameters(), 1.0).step()
+    # The exporter reorders a recurrent layer's weights, so they are compared through what the model gives.
+    found = ort_ops.session(one.export(), "standard").run(None, {"x": x.numpy()})[0]
+    change = (module(x) - y).detach().numpy()
+    assert np.abs(change).max() > 1e-3
+    assert_close(found - y.detach().numpy(), change, 1e-3 if precision == "float32" else 0.05)
+    kinds = {node.op_type for node in one._stepper.state.variants.made[0].g.nodes}
+    assert needed in kinds and gone not in kinds
