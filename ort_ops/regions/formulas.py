@@ -12,9 +12,14 @@ from ort_ops.ops.activation import BELL_HEIGHT, GATES
 from ort_ops.regions.terms import Term, apply, cast, where
 
 Formula = Callable[..., Term]  # takes the node, and a term for each input (None where omitted)
-exp, log, sqrt, tanh, sigmoid, absolute, equal, maximum, minimum = (
-    partial(apply, name) for name in "exp log sqrt tanh sigmoid absolute equal maximum minimum".split()
-)
+
+
+def _function(name: str) -> Formula:
+    return partial(apply, name)
+
+
+exp, log, sqrt, tanh, sigmoid = (_function(name) for name in ("exp", "log", "sqrt", "tanh", "sigmoid"))
+absolute, equal, maximum, minimum = (_function(name) for name in ("absolute", "equal", "maximum", "minimum"))
 
 
 def _softplus(x: Term) -> Term:

@@ -24,7 +24,14 @@ TABLES = {"cpu": cpu.TABLES, "cuda": cuda.TABLES}
 # What rounding in the type that a kernel computes in may add, relative to the terms. A misplaced block is far beyond it.
 NOISE = {4: 3e-5, 8: 1e-10}
 TF32_NOISE = 4e-3
-PRODUCTS = ("Linear", "Conv2d", "FusedAttention")  # their last bits depend on whether the processor has FMA
+PRODUCTS = (
+    "Linear",
+    "Conv2d",
+    "FusedAttention",
+    "BiasedAttention",
+    "BatchProduct",
+    "Recurrence",
+)  # their last bits depend on whether the processor has FMA
 
 
 @pytest.fixture

@@ -106,9 +106,17 @@ def convolutions(source, size):
         yield at(f.convolution, channels=near(edge), filters=[edge + 1], taps=1)
         yield at(f.convolution, channels=[edge // 3 + 1], filters=near(edge), stride=2, channels_first=1)
     yield at(f.convolution, channels=near(source("ops/conv2d/merged_groups.h").kVector // 2), groups=[5, 6])
+    loops = source("ops/conv2d/depthwise_loops.h")
     depthwise = {"channels": 1, "filters": 1, "groups": 16}
-    yield at(f.convolution, **line, width=near(rows) + near(7), **depthwise)
+    yield at(f.convolution, **line, width=near(loops.kDepthwiseSums) + near(loops.kDepthwiseWindows), **depthwise)
+    yield at(f.convolution, channels=[1], filters=[1], groups=[2, 5, 15, 17, 39], taps=[1, 3])
     yield at(f.convolution, height=7, width=8, taps=[1, 2], stride=[2, 3], **depthwise)
+
+
+def stacks(source, size):
+    yield at(f.stacks, count=near(source("primitives/cpu/batched_product.h").kEnoughProducts))
+    units = source("primitives/cpu/device.h").kTaskSize // source("ops/recurrence/cpu.cc").kWorkOfUnit
+    yield at(f.recurrence, batch=near(units // 64), hidden=[32, 33])
 
 
 def winograd(source, size):
@@ -179,4 +187,4 @@ def ragged(source, size):
     yield at(f.index_add, count=near(task // 8), width=[*near(source("ops/index_add/cpu.cc").kNarrowWidth), 8])
 
 
-TABLES = [loops, sums, rows, products, convolutions, winograd, ragged]
+TABLES = [stacks, loops, sums, rows, products, convolutions, winograd, ragged]

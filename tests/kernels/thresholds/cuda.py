@@ -128,6 +128,28 @@ def images(source, size):
     yield at(f.max_pool, height=16, width=18, taps=(15, source("ops/max_pool/operator.h").kNoTap // 15), stride=1)
 
 
+def stacks(source, size):
+    yield at(f.stacks, count=past(source("primitives/cuda/batched_product.cuh").kMostProducts))
+    yield at(f.recurrence, batch=near(source("ops/recurrence/cuda.cu").kUnitThreads // 8))
+
+
+def depthwise(source, size):
+    kernel, one = source("ops/conv2d/depthwise.cu"), {"channels": [1], "filters": [1]}
+    pixel, strip = kernel.kChannels, kernel.kStrip
+    yield at(
+        f.convolution,
+        **one,
+        groups=[pixel, pixel + 1],
+        width=near(strip) + near(2 * strip),
+        taps=[3, 5, 7],
+        stride=[1, 2],
+    )
+    yield at(
+        f.convolution, **one, groups=near(pixel * kernel.kThreads, pixel) + near(kernel.kSumWidth, pixel), taps=[1, 9]
+    )
+    yield at(f.convolution, **one, groups=pixel, height=[*near(kernel.kSumDepth), kernel.kSummingThreads // 3 + 1])
+
+
 def convolutions(source, size):
     (pack, _, _), thin, folding = (
         block_sizes(source),
@@ -312,6 +334,6 @@ def index_add(source, size):
 
 
 TABLES = [
-    loops, tensor_lists, sums, rows, images, convolutions, products, split_products, attention, sequence_sums,
+    stacks, depthwise, loops, tensor_lists, sums, rows, images, convolutions, products, split_products, attention, sequence_sums,
     sequence_expand, sequence_tiles, sequence_repeat, index_add,
 ]  # fmt: skip

@@ -111,6 +111,23 @@ def convolution(images=2, height=2, width=3, channels=3, filters=2, *, taps=3, s
         yield Call("Conv2d", [x, w], attributes, terms=1, coarse=True)
         shape = SPECS["Conv2d"].check(x, w, **{**SPECS["Conv2d"].attributes, **attributes})
         yield Call("Conv2dGrad", [whole(*shape), x, w], attributes, terms=1, coarse=True)
+        if x.size < 1 << 12:  # its loops are those of dX
+            yield Call("Conv2dTransposed", [whole(*shape), w, np.array(x.shape)], attributes, terms=1, coarse=True)
+
+
+def stacks(count=2, rows=3, depth=3, columns=2):
+    yield Call("BatchProduct", [whole(count, rows, depth), whole(count, columns, depth)], {"transposed_b": 1})
+
+
+def recurrence(batch=3, *, hidden=4):
+    for gru, gates in enumerate((4, 3)):
+        weights, (state, memory) = whole(2, gates * hidden, hidden) / 4 / hidden, whole(2, 2, batch, hidden) / 2
+        inputs, settings = [whole(2, batch, 2 * gates * hidden), weights, state, memory, whole(2, hidden)], {"gru": gru}
+        yield Call("Recurrence", inputs, settings, terms=1, coarse=True)
+        y, *_, memories, saved = reference("Recurrence", inputs, **settings)
+        yield Call(
+            "RecurrenceGrad", [whole(*y.shape), weights, state, memory, memories, saved], settings, terms=1, coarse=True
+        )
 
 
 def attention(batch=1, queries=3, keys=3, size=8, *, kv_heads=1, tf32=0):
@@ -131,6 +148,8 @@ def attention(batch=1, queries=3, keys=3, size=8, *, kv_heads=1, tf32=0):
         yield Call("FusedAttention", inputs, attributes, terms=1, coarse=True)
         saved = reference("FusedAttention", inputs, **attributes)
         yield Call("FusedAttentionGrad", [d_out, *saved, *inputs], attributes, **tolerance)
+    if queries * keys < 1 << 12:
+        yield Call("BiasedAttentionGrad", [d_out, *saved, *inputs[:4]], shared, **tolerance)
 
 
 def sequences(count, length, outlier):
@@ -201,5 +220,5 @@ def tensor_lists(rows=2, width=4, *, tensors=2):
 
 FAMILIES = [
     elementwise, broadcasts, smooth_l1, softmax, row_norm, batch_norm, max_pool, linear, convolution, attention,
-    sequence_sums, sequence_summaries, sequence_repeat, index_add, first_fault, tensor_lists,
+    stacks, recurrence, sequence_sums, sequence_summaries, sequence_repeat, index_add, first_fault, tensor_lists,
 ]  # fmt: skip

@@ -20,6 +20,11 @@ NO_THRESHOLDS = {
     "primitives/cpu/gemm.cc": "kFetchCost kPackCost",
     "primitives/cuda/segment_rewrite.cuh": "kMostPolls",
     "primitives/cuda/tf32x3/schedule.cuh": "kElementsAClock kLaunchClocks kPartClocks kPieceClocks kTurnClocks",
+    # Regions are no operator with a reference: tests/regions/test_kernels.py has sizes on both sides of these.
+    "ops/region/cpu.cc": "kLeastColumns kLeastTask kMostParts kMostTasks",
+    "ops/region/moves.cc": "kPartialTotals",
+    "ops/region/plan.h": "kSquareTile kTile",
+    "ops/region/tiles.h": "kMostStreams",
     # Counts of other things than elements.
     "ops/conv2d/cudnn.cu": "kAlignment kMost kMostPlans",
     "ops/first_fault/operator.h": "kEntries",
