@@ -40,6 +40,10 @@ def _clip(node: Node, x: Term, low: Term | None = None, high: Term | None = None
     return raised if high is None else where(raised > high, high, raised)
 
 
+def _mean(node: Node, *operands: Term) -> Term:
+    return reduce(Term.__add__, operands) / len(operands)
+
+
 def _ramp(x: Term) -> Term:
     return minimum(maximum(x, 0), 1)
 
@@ -108,7 +112,7 @@ _OF_ANYTHING: dict[str, Formula] = {
     "Equal": _named("equal"),
     "Not": _named("not"),
     "Or": _named("or"),
-    "Where": lambda node, *operands: where(*operands),
+    "Where": lambda node, condition, a, b: where(condition, a, b),
     "Xor": lambda node, a, b: ~equal(a, b),
 }
 _OF_FLOATS: dict[str, Formula] = {
@@ -121,7 +125,7 @@ _OF_FLOATS: dict[str, Formula] = {
     "IsInf": _infinite,
     "IsNaN": lambda node, x: ~equal(x, x),
     "LeakyRelu": lambda node, x: where(x < 0, x * node.attribute("alpha"), x),
-    "Mean": lambda node, *operands: reduce(Term.__add__, operands) / len(operands),
+    "Mean": _mean,
     "Mish": lambda node, x: x * tanh(_softplus(x)),
     "Pow": _power,
     "PRelu": lambda node, x, slope: where(x < 0, x * slope, x),
