@@ -80,6 +80,8 @@ class Operator:
     repeats: bool = False
     # How many outputs the kernels may write over the inputs at the same positions.
     in_place: int = 0
+    # Whether the first input may be given in a half type without changing the type of any other port.
+    takes_halves: bool = False
 
     def arguments(self, node: Node) -> tuple[list[Value | None], dict[str, Any]]:
         """The node's inputs and attributes, as the functions above take them."""

@@ -56,6 +56,8 @@ def fuse_regions(
                     made_for[nest] = node
             if value in storage.shared:
                 _share(g, grouping, value, found.buffer if isinstance(found, Nest) else found)
+    for value in storage.shared:
+        value.dtype = storage.types[value]
     return _rebuild(g, grouping, lambda nests: _members(storage, [made_for[nest] for nest in nests]))
 
 

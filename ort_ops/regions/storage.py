@@ -59,9 +59,16 @@ class Storage:
                     plan._decide(node, output, output in settled)
         return plan
 
-    def _is_shared(self, value: Value) -> bool:
+    def _outside_readers(self, value: Value) -> list[Node]:
         outside = (node for node in value.uses if node not in self.fused or value not in elements.operands(node))
-        return value in value.builder.roots or any(value in content_reads(node) for node in outside)
+        return [node for node in outside if value in content_reads(node)]
+
+    def _is_shared(self, value: Value) -> bool:
+        return value in value.builder.roots or bool(self._outside_readers(value))
+
+    def _shared_type(self, value: Value) -> DataType:
+        is_free = all(node.operator and node.operator.takes_halves for node in self._outside_readers(value))
+        return self._type(value) if is_free and value not in value.builder.roots else value.dtype or dtypes.FLOAT
 
     def _cost(self, value: Value) -> _Cost:
         if is_number(value):
@@ -97,7 +104,7 @@ class Storage:
         cost = self._costs[value] = self._joined(node, value)
         if self._is_shared(value):
             self.shared.add(value)
-            self.types[value] = value.dtype or dtypes.FLOAT
+            self.types[value] = self._shared_type(value)
             widens = node.is_a("Cast") and value.dtype == dtypes.FLOAT and node.input(0).dtype in dtypes.HALVES
             if widens and not cost.work and not is_settled:
                 self.bypassed.add(value)

@@ -82,6 +82,11 @@ def slice_(node: Node, dy: Value) -> Gradients:
     axes = idioms.arange(shape_of(starts)) if node.optional(3) is None else g.vector(node.input(3))
     steps = [1] if node.optional(4) is None else contents.integers(node.input(4))
     listed = contents.integers(axes)
+    if steps is not None and set(steps) == {-1}:
+        before, after = shape_of(x)[axes], shape_of(dy)[axes]
+        first = g.Min(g.Max(g.Where(starts < 0, starts + before, starts), 0), before - 1) + 1 - after
+        turned = g.Slice(dy, steps, [np.iinfo(np.int64).min] * len(steps), axes, steps)
+        return [idioms.pad(turned, first, before - first - after, axes)]
     if steps is None or (set(steps) != {1} and (min(steps, default=0) < 1 or listed is None or dy.rank is None)):
         return [by_positions(node, dy)]
     for axis, step in zip(listed, steps, strict=True) if set(steps) != {1} else ():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ort_ops
+from tests.helpers import normal
 from tests.support import assert_close
 
 torch = pytest.importorskip("torch")
@@ -28,6 +29,12 @@ def neighbours(y):
     return y.new_zeros(4, y.shape[1]).scatter_add(0, targets, y)
 
 
+def messages(y):
+    edges = torch.arange(3 * y.shape[0])
+    sources, targets = edges * 7 % y.shape[0], (edges * edges % y.shape[0])[:, None].expand(-1, 8)
+    return torch.zeros_like(y).scatter_add(0, targets, y.tanh()[sources])
+
+
 def resized(**options):
     return After(nn.Conv2d(8, 8, 1), lambda y: functional.interpolate(y, **options))
 
@@ -47,8 +54,13 @@ LAYERS = {
     "corners": (lambda: resized(size=(31, 4), mode="bilinear", align_corners=True), IMAGE, "Region", "Resize"),
     "group-norm": (lambda: After(nn.Conv2d(8, 12, 1), lambda y, norm: norm(y).tanh(), nn.GroupNorm(3, 12)), IMAGE, "Region", "InstanceNormalization"),
     "strided": (lambda: After(nn.Conv2d(8, 8, 1), lambda y: y[:, :, 1::2, ::3]), IMAGE, "Region", "IndexAdd"),
+    "flipped": (lambda: After(nn.Conv2d(8, 8, 1), lambda y: y.flip(2, 3)[..., 2:]), IMAGE, "Region", "GatherAdd"),
+    "mirrored": (lambda: After(nn.Conv2d(8, 8, 1), lambda y: functional.pad(y, (3, 1, 2, 4), "reflect").tanh()), IMAGE, "Region", "Tanh"),
+    "edges": (lambda: After(nn.Conv2d(8, 8, 1), nn.ReplicationPad2d((3, 0, 0, 0))), IMAGE, "Region", "Pad"),
+    "rnn": (lambda: After(nn.RNN(6, 8, batch_first=True), lambda y: y[0].tanh()), SERIES, "Region", "Tanh"),
     "stacks": (lambda: After(nn.Linear(6, 8), lambda y: (y @ y.transpose(1, 2)).tanh() @ y), SERIES, "BatchProduct", "MatMul"),
     "scatter": (lambda: After(nn.Linear(6, 8), neighbours), (20, 6), "IndexAdd", "ScatterElements"),
+    "messages": (lambda: After(nn.Linear(6, 8), messages), (20, 6), "GatherAdd", "IndexAdd"),
 }  # fmt: skip
 
 
@@ -78,3 +90,18 @@ def test_gradients_are_pytorchs(name, precision, device_backend, tmp_path):
     assert_close(found - y.detach().numpy(), change, 1e-3 if precision == "float32" else 0.05)
     kinds = {node.op_type for node in one._stepper.state.variants.made[0].g.nodes}
     assert needed in kinds and gone not in kinds
+
+
+@pytest.mark.parametrize("cut", [[], [2], [np.array([1, 3, 1])]], ids=["unbind", "chunk", "split"])
+def test_sequences_of_a_fixed_length_become_tensors(cut, device_backend):
+    g, weight = ort_ops.Builder(), normal(3, 5)
+    parts = g.SplitToSequence(g.input("x", "float32", ["n", 3]) @ g.weight("w", weight), *cut, axis=1, keepdims=0)
+    chosen = g.SequenceInsert(g.SequenceConstruct(g.Tanh(g.SequenceAt(parts, -1))), g.SequenceAt(parts, 1))
+    model = g.model(loss=g.Exp(g.ConcatFromSequence(chosen, axis=1, new_axis=int(not cut))).mean())
+    one = ort_ops.Trainer(model, device_backend, loss=None, optimizer=ort_ops.optim.SGD(1.0))
+    one.step({"x": (x := normal(4, 3))})
+    held = torch.tensor(weight, requires_grad=True)
+    pieces = (torch.tensor(x) @ held).split(np.array(*cut or [1]).tolist(), 1)
+    torch.cat([pieces[-1].tanh(), pieces[1]], 1).exp().mean().backward()
+    assert_close(weight - one.weights()["w"], held.grad.numpy(), 1e-5)
+    assert not any("Sequence" in node.op_type for node in one._stepper.state.variants.made[0].g.nodes)

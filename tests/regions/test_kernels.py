@@ -134,3 +134,12 @@ def test_a_long_sum_is_accurate_and_the_same_on_any_threads(device):
     assert all(first[name].tobytes() == second[name].tobytes() for name in first)
     assert_close(first["each"], feeds["x"].sum(0, np.float64), 1e-5)
     assert_close(first["whole"], feeds["x"].sum(dtype=np.float64), 1e-5)
+
+
+def test_a_region_that_reads_a_size_of_the_data_stays_on_its_device(device):
+    g = ort_ops.Builder()
+    x = g.input("x", "float32", ["n"])
+    fused = Fused(g.model(y=g.Exp(x) / g.Size(g.NonZero(x)).astype(x)), device)
+    given = np.array([0, 1, 2, 0, 3], np.float32)
+    np.testing.assert_allclose(fused({"x": given})["y"], np.exp(given) / 3, rtol=1e-6)
+    assert fused.regions

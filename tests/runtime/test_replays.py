@@ -104,6 +104,7 @@ def test_the_caller_may_reuse_its_arrays_at_once(rows):
 def test_a_memory_limit_of_the_callers_is_kept(launches):
     providers = [("CUDAExecutionProvider", {"gpu_mem_limit": 1 << 26, "use_tf32": 0})]
     limited, plain = trainer(stack(1), "cuda", providers=providers, **CE), trainer(stack(1), "cuda", **CE)
+    plain._stepper.state._replays = None
     assert [limited.step(tokens()) for _ in range(3)] == [plain.step(tokens()) for _ in range(3)]
     with pytest.raises(ort_ops.Error, match="Step 4: Memory ran out"):
         limited.step(tokens(1000, 1000))
@@ -134,7 +135,7 @@ def test_sizes_that_depend_on_data_are_never_taken_for_fixed(launches, caplog):
     model = g.model(loss=(x * g.weight("w", np.ones(4, np.float32))).sum() / g.Size(g.NonZero(x)).astype(x))
     with caplog.at_level(logging.INFO, "ort_ops"):
         one = trainer(model, "cuda", loss=None, lr=0.0)
-    losses = [float(one.step({"x": np.arange(4) <= count % 4})) for count in range(12)]
+        losses = [float(one.step({"x": np.arange(4) <= count % 4})) for count in range(12)]
     assert losses == [1] * 12
     assert not launches and "NonZero" in caplog.text
 
@@ -182,7 +183,7 @@ def test_freezing_and_recomputation_save_memory():
 def test_running_out_of_memory_is_an_error_that_loses_nothing():
     g = ort_ops.Builder()
     x = g.input("x", "float32", ["n", 1]) * g.weight("w", np.ones(1, np.float32))
-    replaying, plain = pair(g.model(loss=g.Tanh(x * x.transpose()).mean()), loss=None, trainable="w")
+    replaying, plain = pair(g.model(loss=g.Tanh(x @ x.transpose()).mean()), loss=None, trainable="w")
     assert_train_alike(replaying, plain, [{"x": normal(8, 1)}] * 5)
     with pytest.raises(ort_ops.Error, match=r"Step 6: Memory ran out\. The batch has x \[1000000, 1\]"):
         replaying.step({"x": normal(10**6, 1)})

@@ -22,28 +22,65 @@ void add_in_turn(Cpu& call, const Scatter& scatter, const T* updates, T* out) {
   });
 }
 
-// A counting sort by target row, and then a sum over each row's run.
-template <class T>
-void add_by_row(Cpu& call, const Scatter& scatter, const T* updates, T* out) {
-  constexpr int64_t kNarrowWidth = 4;
-  const int64_t* indices = scatter.indices;
-  const int64_t count = scatter.count, rows = scatter.rows, width = scatter.width;
-  if (width <= kNarrowWidth) return add_in_turn(call, scatter, updates, out);
-
+// A counting sort by target row. Calls `put(update, place)` for each, and returns the offsets of the rows' runs.
+template <class Put>
+const int64_t* sort_by_row(Cpu& call, const Scatter& scatter, const Put& put) {
+  const auto [indices, count, rows, width] = scatter;
   // Counted one place late, so that each row's cursor ends up as the next row's offset.
   int64_t* offsets = call.scratch<int64_t>(rows + 2);
   int64_t* cursors = offsets + 1;
   std::fill_n(offsets, rows + 2, 0);
   for (int64_t i = 0; i < count; ++i) ++cursors[target_row(indices[i], rows) + 1];
   std::partial_sum(cursors, cursors + rows + 1, cursors);
+  for (int64_t i = 0; i < count; ++i) put(i, cursors[target_row(indices[i], rows)]++);
+  return offsets;
+}
+
+template <class T>
+void add_by_row(Cpu& call, const Scatter& scatter, const T* updates, T* out) {
+  constexpr int64_t kNarrowWidth = 4;
+  const int64_t count = scatter.count, width = scatter.width;
+  if (width <= kNarrowWidth) return add_in_turn(call, scatter, updates, out);
 
   T* sorted = call.scratch<T>(count * width);
   int64_t* places = call.scratch<int64_t>(count);
-  for (int64_t i = 0; i < count; ++i) places[i] = cursors[target_row(indices[i], rows)]++;
+  const int64_t* offsets = sort_by_row(call, scatter, [&](int64_t update, int64_t place) { places[update] = place; });
   call.parallel_for(count, width, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) std::copy_n(updates + i * width, width, sorted + places[i] * width);
   });
-  sum_segments(call, Segments{offsets, rows, count, width}, sorted, out);
+  sum_segments(call, Segments{offsets, scatter.rows, count, width}, sorted, out);
+}
+
+// Adds up halves, and halves of those, so that a long run does not drift. Each level takes a row of `spare`.
+template <class T>
+void add_run(const int64_t* picked, int64_t count, const T* table, int64_t width, Wide<T>* __restrict sums,
+             Wide<T>* spare) {
+  constexpr int64_t kShortRun = 128;
+  if (count > kShortRun) {
+    add_run(picked, count / 2, table, width, sums, spare);
+    add_run(picked + count / 2, count - count / 2, table, width, spare, spare + width);
+    for (int64_t column = 0; column < width; ++column) sums[column] += spare[column];
+    return;
+  }
+  std::fill_n(sums, width, 0);
+  for (int64_t i = 0; i < count; ++i) {
+    const T* row = table + picked[i] * width;
+    for (int64_t column = 0; column < width; ++column) sums[column] += widen(row[column]);
+  }
+}
+
+template <class T>
+void add_picked_rows(Cpu& call, const Scatter& scatter, const Picks& picks, const T* table, Wide<T>* out) {
+  const int64_t width = scatter.width;
+  int64_t* picked = call.scratch<int64_t>(scatter.count);
+  const int64_t* offsets =
+      sort_by_row(call, scatter, [&](int64_t update, int64_t place) { picked[place] = picks.row(update); });
+  call.parallel_for(scatter.rows, width * (1 + scatter.count / scatter.rows), [&](int64_t begin, int64_t end) {
+    std::vector<Wide<T>> spare(width * ceil_log2(scatter.count));
+    for (int64_t row = begin; row < end; ++row) {
+      add_run(picked + offsets[row], offsets[row + 1] - offsets[row], table, width, out + row * width, spare.data());
+    }
+  });
 }
 
 template <class A>
@@ -69,6 +106,6 @@ void add_to_rows(Cpu& call, const Scatter& scatter, const A* updates, A* out) {
 template void add_to_rows(Cpu&, const Scatter&, const float*, float*);
 template void add_to_rows(Cpu&, const Scatter&, const double*, double*);
 
-static const Registration<Cpu, IndexAdd> registration;
+static const Registration<Cpu, IndexAdd, GatherAdd> registration;
 
 }  // namespace ort_ops

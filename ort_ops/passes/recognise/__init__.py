@@ -12,11 +12,13 @@ from ort_ops.passes.recognise import (
     own_loss,
     recurrent,
     scatter,
+    sequences,
     windows,
 )
 
 # Each group makes one sweep over the graph, and sees what those before it made.
 SWEEPS = [
+    sequences.PATTERNS,
     [windows.padded_convolution, recurrent.layer, *scatter.PATTERNS],
     windows.PATTERNS,
     channels_last.PATTERNS,

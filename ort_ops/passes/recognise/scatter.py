@@ -1,6 +1,8 @@
-"""Sums by index, as graph networks write them. ONNX Runtime's own add in an order that changes from run to run."""
+"""Lookups, and sums by index as graph networks write them. ONNX Runtime's own add in an order that varies."""
 
-from ort_ops.ir import Node, Results, Value, dtypes, idioms, made_by, pattern
+import numpy as np
+
+from ort_ops.ir import Node, Results, Value, contents, dtypes, idioms, made_by, pattern
 from ort_ops.ir.formulas import op
 from ort_ops.ir.idioms import shape_of, size_of
 from ort_ops.ops.index_add import index_add
@@ -41,4 +43,20 @@ def looked_up_rows(node: Node, data: Value, indices: Value) -> Results:
     return node.builder.Gather(data, node.builder.Squeeze(indices, [-1]), name=node.name) if fits else None
 
 
-PATTERNS = [added_elements, added_slices, looked_up_rows]
+@pattern("a mirrored border", lambda x, pads: op.Pad(x, pads).where(lambda node: node.attribute("mode") != "constant"))
+def copied_border(node: Node, x: Value, pads: Value) -> Results:
+    """As a lookup along each axis, its gradient need not sort every element."""
+    g, mode, margins = node.builder, node.attribute("mode"), contents.integers(pads)
+    axes = range(x.rank or 0) if node.optional(3) is None else contents.integers(node.input(3))
+    if x.dtype not in dtypes.FLOATS or not x.shape or margins is None or axes is None or min(margins, default=0) < 0:
+        return None
+    for axis, size, *sides in zip(axes, [x.shape[axis] for axis in axes], margins, margins[len(axes) :], strict=False):
+        if any(sides) and isinstance(size, int) and size > 0:
+            x = g.Gather(x, g.constant(np.pad(np.arange(size), sides, mode)), axis=axis)
+        elif any(sides):
+            places = idioms.arange(size_of(x, axis)).astype(dtypes.DOUBLE)  # CUDA pads no integers
+            x = g.Gather(x, g.Pad(places, sides, mode=mode).astype(dtypes.INT64), axis=axis)
+    return x
+
+
+PATTERNS = [added_elements, added_slices, looked_up_rows, copied_border]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ort_ops.ir import Graph, dtypes
+from ort_ops.ir.exact_shapes import has_shape
 from ort_ops.ir.value import Node, Value, content_reads
 from ort_ops.passes.specialise.size_inputs import PREFIX
 
@@ -16,6 +17,8 @@ def _sizing_inputs(node: Node) -> Sequence[Value | None]:
     """The inputs whose contents may decide the shapes of the outputs."""
     if (operator := node.operator) is None:
         return [value for value in map(node.optional, node.traits.sizing) if value is not None]
+    if all(map(has_shape, node.outputs)):
+        return []
     # Each inference names the sizes that it cannot tell from the inputs' shapes afresh.
     inputs, attributes = operator.arguments(node)
     first, second = (list(operator.shapes(*inputs, **attributes)) for _ in range(2))

@@ -11,7 +11,7 @@ from ort_ops.passes.schedule.shape_sources import read_for_content
 
 def _may_share_memory(node: Node) -> bool:
     holds_tensors = any(value is not None and value.container is not None for value in (*node.inputs, *node.outputs))
-    return node.traits.aliases or bool(node.bodies) or holds_tensors
+    return node.traits.aliases or holds_tensors  # If, Loop and Scan copy what their bodies give
 
 
 def overwritable(nodes: Sequence[Node], pairs: Mapping[str, tuple[Value, Value]], outputs: Sequence[Value]) -> set[str]:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from ort_ops.ir import Graph, Node, Results, Value, dtypes, first_of, idioms, made_by, pattern, rewrite
+from ort_ops.ir import Graph, Node, Results, Value, contents, dtypes, first_of, idioms, made_by, pattern, rewrite
 from ort_ops.ir.exact_shapes import has_shape, shape_of
 from ort_ops.ir.formulas import op, ours
+from ort_ops.ops.index_add import GATHER_ADD
 
 _MOST_SPARE = 8  # times the places that a table may have for each that it fills
 
@@ -62,5 +63,15 @@ def _by_inverse_table(node: Node, updates: Value, indices: Value) -> Results:
     return idioms.masked(idioms.widen(updates)[g.constant(table)], mask).sum(1).astype(updates)
 
 
+@pattern("a lookup", lambda updates, indices, rows: ours.IndexAdd(updates, indices, rows))
+def _without_storing_updates(node: Node, updates: Value, indices: Value, rows: Value) -> Results:
+    """Messages along a graph's edges outnumber its nodes. An embedding's gradient has few, and a kernel for that."""
+    gather = made_by(updates, "Gather")
+    if gather and gather.attribute("axis") == 0 and gather.input(1).rank == 1:
+        return GATHER_ADD(gather.input(0), indices, rows, gather.input(1).astype(dtypes.INT64))[0].astype(updates)
+    is_table = contents.integers(rows) is not None
+    return None if is_table or updates.dtype != dtypes.FLOAT else GATHER_ADD(updates, indices, rows)
+
+
 def simplify_lookups(g: Graph) -> None:
-    rewrite(g, first_of(_by_flat_position, _by_inverse_table))
+    rewrite(g, first_of(_by_flat_position, _by_inverse_table, _without_storing_updates))

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 import onnx_ir
 
-from ort_ops.ir import Graph, Node
+from ort_ops.ir import Graph, Node, Value
 from ort_ops.ir.exact_shapes import shape_of
 from ort_ops.ir.sizes import Exact
 from ort_ops.passes.specialise.size_inputs import size_input
@@ -62,10 +62,19 @@ def define(g: Graph, regions: Mapping[Node, Region], generator: Generator) -> De
         definitions[key := secrets.randbits(63)] = np.array(words, np.int64)
         node.attributes = {"key": onnx_ir.AttrInt64("key", key)}
     values = size_input(g, list(slots))
+    unread = [_anchor(g)] if generator.compile and any(node.is_a("Shape", "Size") for node in g.nodes) else []
     for node in regions:
         with node.relinked():
-            node.inputs.insert(0, values)
+            node.inputs[:] = [values, *node.inputs, *unread]
     return definitions
+
+
+def _anchor(g: Graph) -> Value:
+    """ONNX Runtime moves a node that reads a size to the CPU, unless it also reads a constant of over 100 elements."""
+    later, g.nodes = g.nodes, []
+    anchor = g.node("Constant", [], {"value": np.zeros(128, np.uint8)}).output
+    g.nodes += later
+    return anchor
 
 
 @cache

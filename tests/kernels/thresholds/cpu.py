@@ -185,6 +185,7 @@ def ragged(source, size):
     yield at(f.sequence_repeat, copies=near(repeat.kBlockCopies) + near(2 * repeat.kBlockCopies))
     yield at(f.sequence_repeat, count=near(task // 2), length=1, width=1)
     yield at(f.index_add, count=near(task // 8), width=[*near(source("ops/index_add/cpu.cc").kNarrowWidth), 8])
+    yield at(f.index_add, count=[*near(source("ops/index_add/cpu.cc").kShortRun), 1000], rows=[1, 2])
 
 
 TABLES = [stacks, loops, sums, rows, products, convolutions, winograd, ragged]

@@ -322,13 +322,19 @@ def index_add(source, size):
     (pack, warp, _), few, sort = (
         block_sizes(source),
         source("ops/index_add/few_updates.cuh"),
-        source("ops/index_add/cuda.cu"),
+        source("ops/index_add/radix_sort.cu"),
     )
     many = few.kMostUpdates
     yield at(f.index_add, count=near(3 * warp), width=near(few.kTileWidth))
     for count in (few.kSortThreads, many, many + sort.kFewestSpanItems, 2 * many):
         yield at(f.index_add, count=near(count))
     yield at(f.index_add, count=many + 1, rows=near(sort.kDigits) + near(sort.kDigits**2), width=[pack, 3])
+    picked = source("ops/index_add/picked_rows.cuh")
+    for count in (
+        picked.kInFlight,
+        *(times * picked.kStretch**level for level in range(1, picked.kLevels) for times in (1, 5)),
+    ):
+        yield at(f.index_add, "GatherAdd", count=near(count), rows=[1, 2], width=[pack, 3])
     yield at(f.index_add, rows=past(PROCESSORS * few.kSortThreads), width=pack)
     yield at(f.index_add, "IndexAdd", count=past(sort.kMostSpans * sort.kFewestSpanItems), rows=[300], width=1)
 
