@@ -69,10 +69,10 @@ class Index:
     def __floordiv__(self, divisor: Exact) -> Index:
         if divisor == 1:
             return self
-        shares = {variable: ratio(step, divisor) for variable, step in self.steps.items()}
+        shares = {variable: _whole_share(step, divisor) for variable, step in self.steps.items()}
         whole = self.constant // divisor if isinstance(self.constant, int) and isinstance(divisor, int) else None
         exact = Index(
-            {variable: share for variable, share in shares.items() if share is not None},
+            {variable: share for variable, share in shares.items() if share is not None and share != 0},
             ratio(self.constant, divisor) or 0 if whole is None else whole,
         )
         return exact + _quotient(self - exact * divisor, divisor)
@@ -116,6 +116,13 @@ def weighted(parts: Iterable[tuple[Index, Exact]], constant: Exact = 0) -> Index
         for variable, step in index.steps.items():
             steps[variable] = steps.get(variable, 0) + step * factor
     return Index({variable: step for variable, step in steps.items() if step != 0}, constant)
+
+
+def _whole_share(step: Exact, divisor: Exact) -> Exact | None:
+    """Taking it out keeps a dividend small, through any number of reshapes."""
+    if isinstance(step, int) and isinstance(divisor, int):
+        return abs(step) // divisor * (-1 if step < 0 else 1)
+    return ratio(step, divisor)
 
 
 def _quotient(rest: Index, divisor: Exact) -> Index:

@@ -35,6 +35,21 @@ def messages(y):
     return torch.zeros_like(y).scatter_add(0, targets, y.tanh()[sources])
 
 
+def relative(y):
+    places = (torch.arange(y.shape[2])[:, None] * 3 + torch.arange(5)) % 13
+    return y.gather(3, places.expand(y.shape[0], 7, -1, -1))
+
+
+def chosen_tokens(y):
+    places = (torch.arange(y.shape[0])[:, None] + torch.arange(4) ** 2) % 11
+    return y.gather(1, places[..., None].expand(-1, -1, 8))
+
+
+def attended(y):
+    q, k, v = (part.reshape(-1, 11, 2, 13).transpose(1, 2) for part in y.split(26, -1))
+    return ((q @ k.transpose(2, 3) / 4).softmax(-1) @ v).transpose(1, 2)
+
+
 def resized(**options):
     return After(nn.Conv2d(8, 8, 1), lambda y: functional.interpolate(y, **options))
 
@@ -58,6 +73,9 @@ LAYERS = {
     "mirrored": (lambda: After(nn.Conv2d(8, 8, 1), lambda y: functional.pad(y, (3, 1, 2, 4), "reflect").tanh()), IMAGE, "Region", "Tanh"),
     "edges": (lambda: After(nn.Conv2d(8, 8, 1), nn.ReplicationPad2d((3, 0, 0, 0))), IMAGE, "Region", "Pad"),
     "rnn": (lambda: After(nn.RNN(6, 8, batch_first=True), lambda y: y[0].tanh()), SERIES, "Region", "Tanh"),
+    "relative": (lambda: After(nn.Conv2d(8, 8, 1), relative), IMAGE, "Region", "GatherElements"),
+    "chosen-tokens": (lambda: After(nn.Linear(6, 8), chosen_tokens), SERIES, "Region", "GatherElements"),
+    "odd-heads": (lambda: After(nn.Linear(6, 78), attended), SERIES, "FusedAttentionGrad", "BatchProduct"),
     "stacks": (lambda: After(nn.Linear(6, 8), lambda y: (y @ y.transpose(1, 2)).tanh() @ y), SERIES, "BatchProduct", "MatMul"),
     "scatter": (lambda: After(nn.Linear(6, 8), neighbours), (20, 6), "IndexAdd", "ScatterElements"),
     "messages": (lambda: After(nn.Linear(6, 8), messages), (20, 6), "GatherAdd", "IndexAdd"),

@@ -59,7 +59,10 @@ class Task {
       const int64_t size = plan_.bound.sizes[slot];
       int64_t* values = derived_ + variable * plan_.rows;
       if (buffer < 0) {
-        for (int row = 0; row < rows_; ++row) values[row] = from.start(row) / size;
+        for (int row = 0; row < rows_; ++row) {
+          const int64_t dividend = from.start(row);
+          values[row] = dividend < 0 ? ~(~dividend / size) : dividend / size;  // rounded down
+        }
         continue;
       }
       Instruction reading{};

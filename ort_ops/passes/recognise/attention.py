@@ -24,6 +24,7 @@ from ort_ops.passes.recognise.attention_heads import (
 from ort_ops.passes.recognise.attention_scores import Dropout, Edit, mask_inputs, trace_scores, trace_weights, undropped
 
 _LARGEST_HEAD = 128  # beyond it the CUDA kernels are slower than separate products
+_HEAD_MULTIPLE = 8  # that tensor cores need
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,19 @@ def _is_attribute(scale: float, like: Value) -> bool:
     return like.dtype != dtypes.DOUBLE or float(np.float32(scale)) == scale
 
 
+def _with_head_size(x: Value, heads: int, size: Any) -> Value:
+    """Each head cut short, or filled up with zeros."""
+    width: Any = (x.shape or ())[2]
+    apart = x.reshape(shape_of(x, 0, 2), heads, width // heads)
+    return x.builder.Pad(apart, [0, size - width // heads], None, [3]).reshape(shape_of(x, 0, 2), heads * size)
+
+
+def _in_whole_chunks(x: Value, heads: int) -> Value:
+    size = dims.quotient(x.shape[2:], [heads]) if x.shape else None
+    is_odd = isinstance(size, int) and size > _HEAD_MULTIPLE and size % _HEAD_MULTIPLE
+    return _with_head_size(x, heads, size + -size % _HEAD_MULTIPLE) if is_odd else x  # type: ignore[operator]
+
+
 def _fused(
     parts: list[Value],
     counts: tuple[int, int],
@@ -95,6 +109,10 @@ def _fused(
     q, k = _stretched(q, 1, [(bias, 2) for bias in biases]), _stretched(k, 1, [(v, 1)])
     if not _is_attribute(scale, q):
         q, scale = q * scale, 1.0
+    size = dims.quotient(v.shape[2:], counts[1:]) if v.shape else None
+    given = v
+    if all(each.shape and isinstance(each.shape[2], int) for each in (q, k, v)):
+        q, k, v = _in_whole_chunks(q, counts[0]), _in_whole_chunks(k, counts[1]), _in_whole_chunks(v, counts[1])
     operands: list[Value | None] = [q, k, v]
     if operands == parts and (whole := packed(parts, counts) if whole is None else whole) is not None:
         operands = [whole, None, None]
@@ -106,7 +124,8 @@ def _fused(
     }
     if dropout := softmax.dropout:
         attributes.update(dropout=dropout.ratio, keys=dropout.keys)
-    return FUSED_ATTENTION(*operands, *mask, dropout and dropout.step, **attributes)[0]
+    out = FUSED_ATTENTION(*operands, *mask, dropout and dropout.step, **attributes)[0]
+    return out if v is given else _with_head_size(out, counts[0], size)
 
 
 def _in_heads(q: Heads, k: Heads, v: Heads, scale: float, softmax: _Softmax) -> Value:

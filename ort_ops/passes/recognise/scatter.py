@@ -43,6 +43,31 @@ def looked_up_rows(node: Node, data: Value, indices: Value) -> Results:
     return node.builder.Gather(data, node.builder.Squeeze(indices, [-1]), name=node.name) if fits else None
 
 
+@pattern("a lookup", lambda data, source: op.GatherElements(data, op.Expand(source)))
+def looked_up_slices(node: Node, data: Value, source: Value) -> Results:
+    """Along axes that the indices are only repeated over, whole slices move. The gradient then sorts far fewer."""
+    g, indices = node.builder, node.input(1)
+    if data.dtype not in dtypes.FLOATS or not data.rank or source.shape is None:
+        return None
+    axis, own = node.attribute("axis") % data.rank, (1,) * (data.rank - len(source.shape)) + source.shape
+    if not (repeated := [each for each in range(data.rank) if each != axis and own[each] == 1]):
+        return None
+    others = [each for each in range(data.rank) if each not in repeated]
+    sizes = [size_of(indices, each) for each in range(data.rank)]
+    chosen = idioms.expand(source, g.vector(*(1 if each in repeated else size for each, size in enumerate(sizes))))
+    chosen = g.Squeeze(chosen, repeated).astype(dtypes.INT64)
+    length, row = size_of(data, axis), g.constant(0)
+    for place, each in enumerate(others):
+        along = idioms.arange(sizes[each])[(..., *[None] * (len(others) - 1 - place))]
+        row = row * size_of(data, each) + (g.Where(chosen < 0, chosen + length, chosen) if each == axis else along)
+    rows = idioms.product(shape_of(data)[others])
+    table = g.Slice(data, [0] * len(repeated), shape_of(indices)[repeated], repeated).transpose(*others, *repeated)
+    found = table.reshape(rows, shape_of(table, len(others)))[
+        g.Where((chosen < -length) | (chosen >= length), rows, row)
+    ]
+    return found.transpose(*np.argsort([*others, *repeated]).tolist())
+
+
 @pattern("a mirrored border", lambda x, pads: op.Pad(x, pads).where(lambda node: node.attribute("mode") != "constant"))
 def copied_border(node: Node, x: Value, pads: Value) -> Results:
     """As a lookup along each axis, its gradient need not sort every element."""
@@ -59,4 +84,4 @@ def copied_border(node: Node, x: Value, pads: Value) -> Results:
     return x
 
 
-PATTERNS = [added_elements, added_slices, looked_up_rows, copied_border]
+PATTERNS = [added_elements, added_slices, looked_up_rows, looked_up_slices, copied_border]

@@ -151,13 +151,20 @@ class Statements:
         if variable not in self.names:
             assert not isinstance(variable, Loop)
             if isinstance(variable, Quotient):
-                text = self.divided(self.index(variable.dividend), variable.divisor)
+                text = self._rounded_down(variable)
             else:
                 given, size = self.element(variable.load), self.size(variable.size)
                 text = f"{given} >= {size} || {given} < -{size} ? -1 : {given} < 0 ? {given} + {size} : {given}"
             self.names[variable] = self.fresh("q")
             self.add(f"const I {self.names[variable]} = {text};")
         return self.names[variable]
+
+    def _rounded_down(self, quotient: Quotient) -> str:
+        dividend = self.index(quotient.dividend)
+        if quotient.dividend.is_never_negative():
+            return self.divided(dividend, quotient.divisor)
+        self.add(f"const I {(sign := self.fresh('q'))} = -I({dividend} < 0);")
+        return f"{sign} ^ {self.divided(f'{sign} ^ {dividend}', quotient.divisor)}"
 
     def _define(self, term: Term) -> str:
         name, is_array = self.fresh("t"), self.is_array(term)
