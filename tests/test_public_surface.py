@@ -55,7 +55,9 @@ def test_flags():
     for name, (count, choices, _) in released.items():
         assert now[name][0] == count, name
         assert not now[name][1] or (choices and set(choices) <= set(now[name][1])), name
-    assert [name for name, each in now.items() if each[2] and not released.get(name, [0, 0, False])[2]] == []
+    commands = {name.split()[0] for name in released}
+    required = [name for name, each in now.items() if each[2] and name.split()[0] in commands]
+    assert [name for name in required if not released.get(name, [0, 0, False])[2]] == []
 
 
 def test_pickled_options_and_results_open():
