@@ -17,10 +17,10 @@ struct Scatter {
   int64_t count, rows, width;
 };
 
-inline void check_indices(const int64_t* indices, int64_t count, int64_t rows, const char* name = "Indices") {
+inline void check_indices(const int64_t* indices, int64_t count, int64_t rows) {
   for (int64_t i = 0; i < count; ++i) {
     if (target_row(indices[i], rows) == rows) {
-      fail("%s[%" PRId64 "] is %" PRId64 ", but there are only %" PRId64 " rows.", name, i, indices[i], rows);
+      fail("Indices[%" PRId64 "] is %" PRId64 ", but there are only %" PRId64 " rows.", i, indices[i], rows);
     }
   }
 }

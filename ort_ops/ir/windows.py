@@ -8,6 +8,8 @@ from ort_ops.ir import contents, dtypes, idioms
 from ort_ops.ir.idioms import reshape_like, shape_of, size_of
 from ort_ops.ir.value import Node, Value
 
+MOST_TAPS = 256  # of a pooling window that is treated as a convolution's kernel
+
 
 @dataclass
 class Windows:
@@ -34,6 +36,13 @@ class Windows:
         """Where each tap of each window falls on one axis, as [kernel, count]."""
         taps = idioms.arange(self.kernel[axis]) * self.dilations[axis] - self.before[axis]
         return taps[:, None] + idioms.arange(self.count[axis]) * self.strides[axis]
+
+    def membership(self, axis: int) -> Value:
+        """Whether each window holds each place on one axis, as [count, image]."""
+        starts = idioms.arange(self.count[axis]) * self.strides[axis] - self.before[axis]
+        offsets, dilation = idioms.arange(self.image[axis]) - starts[:, None], self.dilations[axis]
+        taps = offsets / dilation
+        return (offsets >= 0) & (taps < self.kernel[axis]) & (taps * dilation).equal(offsets)
 
     def placed_coordinates(self, axis: int) -> Value:
         """The same, in a shape that broadcasts to [*kernel, *count]."""

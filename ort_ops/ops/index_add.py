@@ -1,7 +1,4 @@
-"""IndexAdd sums rows by index in a fixed order, which is the gradient of every kind of gather.
-
-GatherAdd does that to `Table[Sources]`, or to Table itself, and gives the wide type. The updates never go to memory.
-"""
+"""IndexAdd: sums rows by index in a fixed order, which is the gradient of every kind of gather."""
 
 from typing import Any
 
@@ -9,7 +6,7 @@ import numpy as np
 
 from ort_ops.errors import InputError
 from ort_ops.ir import Gradients, Node, Shape, Value, define, dims, dtypes, idioms, rule
-from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank, check_same_shape
+from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank
 
 
 def index_add(updates: Value, indices: Value, rows: Value) -> Value:
@@ -30,13 +27,13 @@ def _shapes(updates: Value, indices: Value, rows: Value) -> list[Shape | None]:
     return [None if updates.shape is None else (dims.fresh() if count is None else count, *updates.shape[1:])]
 
 
-def _check_range(name: str, indices: np.ndarray, rows: int) -> None:
+def check_range(indices: np.ndarray, rows: int) -> None:
     for index in np.flatnonzero((indices < -rows) | (indices >= rows))[:1]:
-        raise InputError(f"{name}[{index}] is {indices[index]}, but there are only {rows} rows.")
+        raise InputError(f"Indices[{index}] is {indices[index]}, but there are only {rows} rows.")
 
 
 def _reference(updates: np.ndarray, indices: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-    _check_range("Indices", indices, int(rows))
+    check_range(indices, int(rows))
     total = np.zeros((int(rows), *updates.shape[1:]))
     np.add.at(total, indices, updates)
     return [total]
@@ -69,31 +66,3 @@ INDEX_ADD = define(
 @rule("IndexAdd", INTERNAL_DOMAIN)
 def _gradient(node: Node, d_out: Value) -> Gradients:
     return [d_out[node.input(1)], None, None]
-
-
-def _check_gathered(table: Any, indices: Any, rows: Any, sources: Any) -> None:
-    check_rank("Table", table, 1, or_more=True)
-    for name, tensor, rank in (("Indices", indices, 1), ("Rows", rows, 0), ("Sources", sources, 1)):
-        check_rank(name, tensor, rank)
-    shape = (table if sources is None else sources).shape
-    check_same_shape("Indices", indices, "the updates' rows", shape and shape[:1])
-
-
-def _reference_gathered(table: np.ndarray, indices: np.ndarray, rows: np.ndarray, sources: Any) -> list[np.ndarray]:
-    if sources is not None:
-        _check_range("Sources", sources, len(table))
-    return _reference(table if sources is None else table[sources], indices, rows)
-
-
-GATHER_ADD = define(
-    "GatherAdd",
-    INTERNAL_DOMAIN,
-    inputs=(Port("Table"), *INDEX_ADD.inputs[1:], Port("Sources", optional=True, types=("int64",))),
-    outputs=(Port("Out", types=("wide",)),),
-    check=_check_gathered,
-    shapes=lambda table, indices, rows, sources: _shapes(table, indices, rows),
-    reference=_reference_gathered,
-    decompose=lambda table, indices, rows, picks: _decompose(table if picks is None else table[picks], indices, rows),
-    sized_by=("Rows",),
-    takes_halves=True,
-)

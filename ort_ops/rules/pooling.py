@@ -1,9 +1,11 @@
 """Pooling. A tie in a maximum goes to the first element, as in PyTorch."""
 
+import math
+
 import ml_dtypes
 
 from ort_ops.errors import GradientError
-from ort_ops.ir import Gradients, Node, Value, dtypes, idioms, rule, windows
+from ort_ops.ir import Gradients, Node, Value, contents, dtypes, idioms, rule, windows
 from ort_ops.ir.idioms import masked, reshape_like, shape_of, size_of
 from ort_ops.ir.window_sizes import pinned
 from ort_ops.ir.windows import Windows, flatten_image
@@ -43,6 +45,11 @@ def _geometry(node: Node, dy: Value) -> Windows:
 def _spread_evenly(geometry: Windows, per_window: Value, x: Value) -> Value:
     """For each element of `x`, the sum over the windows that hold it."""
     g = x.builder
+    if math.prod(contents.integers(geometry.kernel)) > windows.MOST_TAPS:
+        for axis in reversed(range(geometry.rank)):  # each turn takes the last axis to the front of the image
+            spread = per_window @ geometry.membership(axis).astype(x)
+            per_window = spread.transpose(0, 1, geometry.rank + 1, *range(2, geometry.rank + 1))
+        return per_window
     planes = per_window.reshape(idioms.product(shape_of(x, 0, 2)), 1, geometry.count)
     return reshape_like(geometry.spread(planes, idioms.full(g.vector(1, 1, geometry.kernel), 1, x)), x)
 

@@ -56,7 +56,8 @@ class Variant:
 
 def _merge(g: Graph) -> None:
     """Other nodes that repeat one another were put there by `recompute`."""
-    eliminate_common_subexpressions(g, lambda node: node.is_a("ReduceMean") or elements.can_be_fused(node))
+    cheap = ("ReduceMean", "SortIndices")
+    eliminate_common_subexpressions(g, lambda node: node.op_type in cheap or elements.can_be_fused(node))
 
 
 def _sizes(variant: Variant) -> None:

@@ -20,7 +20,13 @@ from tests.support import is_float
 
 FLOATS = [np.dtype(t) for t in (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)]
 SPECS = {operator.name: operator for operator in OPERATORS.values()}
-HOST_INPUTS = {("SumToShape", 1), ("IndexAdd", 2), ("GatherAdd", 2), ("SequencePoolGrad", 2), ("SequenceRepeatGrad", 3)}
+HOST_INPUTS = {
+    ("SumToShape", 1),
+    ("IndexAdd", 2),
+    ("SortIndices", 2),
+    ("SequencePoolGrad", 2),
+    ("SequenceRepeatGrad", 3),
+}
 HOST_INPUTS |= {("MaxPool2dGrad", 2)}
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 POISON, FENCE = 0x7B, 64

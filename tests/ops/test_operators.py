@@ -152,7 +152,7 @@ def test_bad_input_is_named_or_gives_nan(case, backend):
     first = SPECS[case.op].outputs[0].name
     # Hiding the ranks leaves every check to the kernel. Standard operators have none to leave it to.
     model = hand_written(case, feeds, [first], "dynamic" if backend == "standard" else "unknown")
-    if backend == "standard" and not (case.bad_values and case.op not in ("IndexAdd", "GatherAdd")):
+    if backend == "standard" and not (case.bad_values and not case.error.startswith("Indices[")):
         with pytest.raises(Exception, match=r"ONNXRuntimeError|'n'"):
             run(model, feeds, backend)
     elif case.bad_values and backend in ("cuda", "standard"):
@@ -194,7 +194,7 @@ def test_wrong_types_are_named(op, inputs, message, backend):
         ("SequenceExpandGrad", [(10**6, 1)], [[0, 10**6]]),
         ("SumToShape", [(10**6, 2)], [[2]]),
         ("IndexAdd", [(10**6,)], [np.zeros(10**6, np.int64), 1]),
-        ("GatherAdd", [(10**6,)], [np.zeros(10**6, np.int64), 1]),
+        ("GatherSum", [(1,)], [np.zeros(10**6, np.int64), [0, 10**6]]),
     ],
 )
 def test_a_million_terms_sum_accurately(op, shapes, more, backend):

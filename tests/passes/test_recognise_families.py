@@ -64,12 +64,13 @@ LAYERS = {
     "volume": (lambda: After(nn.Conv3d(4, 6, 1), lambda y, conv: conv(y), nn.Conv3d(6, 8, (3, 2, 3), (2, 1, 2), (2, 1, 0), (2, 1, 1), 2)), (2, 4, 9, 5, 7), "Conv2dGrad", "Conv"),
     "causal": (lambda: After(nn.Conv1d(11, 8, 1), lambda y, conv: conv(functional.pad(y, (4, 0))), nn.Conv1d(8, 8, 3, dilation=2, groups=8)), SERIES, "Conv2dGrad", "Conv"),
     "average": (lambda: After(nn.Conv2d(8, 8, 1), nn.AvgPool2d(3, 2, 1, count_include_pad=False)), IMAGE, "Conv2dGrad", "AveragePool"),
+    "wide-average": (lambda: After(nn.Conv2d(8, 8, 1), nn.AvgPool2d((1280, 9), (1280, 2), ceil_mode=True)), IMAGE, "Region", "ConvTranspose"),
     "nearest": (lambda: resized(scale_factor=(2, 3)), IMAGE, "Region", "Resize"),
     "bilinear": (lambda: resized(scale_factor=4, mode="bilinear"), IMAGE, "Region", "IndexAdd"),
     "corners": (lambda: resized(size=(31, 4), mode="bilinear", align_corners=True), IMAGE, "Region", "Resize"),
     "group-norm": (lambda: After(nn.Conv2d(8, 12, 1), lambda y, norm: norm(y).tanh(), nn.GroupNorm(3, 12)), IMAGE, "Region", "InstanceNormalization"),
     "strided": (lambda: After(nn.Conv2d(8, 8, 1), lambda y: y[:, :, 1::2, ::3]), IMAGE, "Region", "IndexAdd"),
-    "flipped": (lambda: After(nn.Conv2d(8, 8, 1), lambda y: y.flip(2, 3)[..., 2:]), IMAGE, "Region", "GatherAdd"),
+    "flipped": (lambda: After(nn.Conv2d(8, 8, 1), lambda y: y.flip(2, 3)[..., 2:]), IMAGE, "Region", "GatherSum"),
     "mirrored": (lambda: After(nn.Conv2d(8, 8, 1), lambda y: functional.pad(y, (3, 1, 2, 4), "reflect").tanh()), IMAGE, "Region", "Tanh"),
     "edges": (lambda: After(nn.Conv2d(8, 8, 1), nn.ReplicationPad2d((3, 0, 0, 0))), IMAGE, "Region", "Pad"),
     "rnn": (lambda: After(nn.RNN(6, 8, batch_first=True), lambda y: y[0].tanh()), SERIES, "Region", "Tanh"),
@@ -78,7 +79,7 @@ LAYERS = {
     "odd-heads": (lambda: After(nn.Linear(6, 78), attended), SERIES, "FusedAttentionGrad", "BatchProduct"),
     "stacks": (lambda: After(nn.Linear(6, 8), lambda y: (y @ y.transpose(1, 2)).tanh() @ y), SERIES, "BatchProduct", "MatMul"),
     "scatter": (lambda: After(nn.Linear(6, 8), neighbours), (20, 6), "IndexAdd", "ScatterElements"),
-    "messages": (lambda: After(nn.Linear(6, 8), messages), (20, 6), "GatherAdd", "IndexAdd"),
+    "messages": (lambda: After(nn.Linear(6, 8), messages), (20, 6), "GatherSum", "IndexAdd"),
 }  # fmt: skip
 
 
@@ -123,3 +124,23 @@ def test_sequences_of_a_fixed_length_become_tensors(cut, device_backend):
     torch.cat([pieces[-1].tanh(), pieces[1]], 1).exp().mean().backward()
     assert_close(weight - one.weights()["w"], held.grad.numpy(), 1e-5)
     assert not any("Sequence" in node.op_type for node in one._stepper.state.variants.made[0].g.nodes)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [nn.AvgPool2d(1280, ceil_mode=True), *(nn.AvgPool2d(3, 2, pad, True, counts) for pad in (0, 1) for counts in (False, True))],
+    ids=repr,
+)  # fmt: skip
+def test_averages_that_round_up_on_images_of_one_size(pool, device_backend):
+    g, x = ort_ops.Builder(20), normal(2, 8, 10, 13)
+    window = {name: [getattr(pool, own)] * 2 for name, own in (("kernel_shape", "kernel_size"), ("strides", "stride"))}
+    image = g.input("x", "float32", ["n", 8, 10, 13]) * g.weight("w", np.ones(x.shape[1:], np.float32))
+    y = g.AveragePool(
+        image, **window, pads=[pool.padding] * 4, ceil_mode=1, count_include_pad=int(pool.count_include_pad)
+    )
+    one = ort_ops.Trainer(g.model(loss=(y * y).sum()), device_backend, loss=None, optimizer=ort_ops.optim.SGD(1.0))
+    weight = torch.ones(x.shape[1:], requires_grad=True)
+    (loss := pool(torch.tensor(x) * weight).square().sum()).backward()
+    assert_close(np.array(float(one.step({"x": x}))), loss.detach().numpy(), 1e-5)
+    assert_close(1 - one.weights()["w"], weight.grad.numpy(), 1e-3)
+    assert "AveragePool" not in {node.op_type for node in one._stepper.state.variants.made[0].g.nodes}

@@ -53,34 +53,36 @@ void add_by_row(Cpu& call, const Scatter& scatter, const T* updates, T* out) {
 
 // Adds up halves, and halves of those, so that a long run does not drift. Each level takes a row of `spare`.
 template <class T>
-void add_run(const int64_t* picked, int64_t count, const T* table, int64_t width, Wide<T>* __restrict sums,
+void add_run(const Picks& picks, int64_t begin, int64_t end, const T* table, int64_t width, Wide<T>* __restrict sums,
              Wide<T>* spare) {
   constexpr int64_t kShortRun = 128;
-  if (count > kShortRun) {
-    add_run(picked, count / 2, table, width, sums, spare);
-    add_run(picked + count / 2, count - count / 2, table, width, spare, spare + width);
+  if (end - begin > kShortRun) {
+    add_run(picks, begin, (begin + end) / 2, table, width, sums, spare);
+    add_run(picks, (begin + end) / 2, end, table, width, spare, spare + width);
     for (int64_t column = 0; column < width; ++column) sums[column] += spare[column];
     return;
   }
   std::fill_n(sums, width, 0);
-  for (int64_t i = 0; i < count; ++i) {
-    const T* row = table + picked[i] * width;
+  for (int64_t i = begin; i < end; ++i) {
+    const T* row = table + picks.row(i) * width;
     for (int64_t column = 0; column < width; ++column) sums[column] += widen(row[column]);
   }
 }
 
 template <class T>
-void add_picked_rows(Cpu& call, const Scatter& scatter, const Picks& picks, const T* table, Wide<T>* out) {
-  const int64_t width = scatter.width;
-  int64_t* picked = call.scratch<int64_t>(scatter.count);
-  const int64_t* offsets =
-      sort_by_row(call, scatter, [&](int64_t update, int64_t place) { picked[place] = picks.row(update); });
-  call.parallel_for(scatter.rows, width * (1 + scatter.count / scatter.rows), [&](int64_t begin, int64_t end) {
-    std::vector<Wide<T>> spare(width * ceil_log2(scatter.count));
+void sum_picked_rows(Cpu& call, const Segments& segments, const Picks& picks, const T* table, Wide<T>* out) {
+  const int64_t *offsets = segments.offsets, width = segments.width;
+  call.parallel_for(segments.count, width * (1 + segments.rows / segments.count), [&](int64_t begin, int64_t end) {
+    std::vector<Wide<T>> spare(width * ceil_log2(segments.rows + 1));
     for (int64_t row = begin; row < end; ++row) {
-      add_run(picked + offsets[row], offsets[row + 1] - offsets[row], table, width, out + row * width, spare.data());
+      add_run(picks, offsets[row], offsets[row + 1], table, width, out + row * width, spare.data());
     }
   });
+}
+
+void sort_indices(Cpu& call, const Scatter& scatter, int64_t* order, int64_t* offsets) {
+  const auto put = [&](int64_t update, int64_t place) { order[place] = update; };
+  std::copy_n(sort_by_row(call, scatter, put), scatter.rows + 1, offsets);
 }
 
 template <class A>
@@ -106,6 +108,6 @@ void add_to_rows(Cpu& call, const Scatter& scatter, const A* updates, A* out) {
 template void add_to_rows(Cpu&, const Scatter&, const float*, float*);
 template void add_to_rows(Cpu&, const Scatter&, const double*, double*);
 
-static const Registration<Cpu, IndexAdd, GatherAdd> registration;
+static const Registration<Cpu, IndexAdd, SortIndices, GatherSum> registration;
 
 }  // namespace ort_ops

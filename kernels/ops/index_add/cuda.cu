@@ -1,5 +1,6 @@
 #include "ops/index_add/few_updates.cuh"
 #include "ops/index_add/picked_rows.cuh"
+#include "ops/index_add/radix_sort.cuh"
 #include "plugin/registry.h"
 #include "primitives/cuda/loops.cuh"
 
@@ -14,6 +15,11 @@ __global__ void gather_rows(const Item* sorted, const Unit* updates, Divisor<int
   int64_t row = index;
   const int64_t column = width.split(row);
   out[index] = updates[sorted[row].source * width.value() + column];
+}
+
+__global__ void list_sources(const Item* sorted, int64_t count, int64_t* order) {
+  const int64_t place = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (place < count) order[place] = sorted[place].source;
 }
 
 template <class Unit>
@@ -33,11 +39,18 @@ void add_by_row(Cuda& call, const Scatter& scatter, const T* updates, T* out) {
   if (count <= few::kMostUpdates && greater(rows, width) < INT32_MAX) {
     return few::add_updates(call, scatter, updates, true, out);
   }
-  const auto [sorted, offsets] = sort_by_row(call, scatter);
+  int64_t* offsets = call.scratch<int64_t>(rows + 1);
+  const Item* sorted = sort_by_row(call, scatter, offsets);
   T* grouped = call.scratch<T>(count * width);
   const bool in_packs = is_aligned(updates) && width % kPackSize<T> == 0;
   (in_packs ? gather_in_units<uint4> : gather_in_units<T>)(call, sorted, updates, count, width * sizeof(T), grouped);
   sum_segments(call, Segments{offsets, rows, count, width}, grouped, out);  // NaN throughout, after a bad index
+}
+
+void sort_indices(Cuda& call, const Scatter& scatter, int64_t* order, int64_t* offsets) {
+  using namespace cuda;
+  const Item* sorted = sort_by_row(call, scatter, offsets);
+  call.launch(list_sources, ceil_div(scatter.count, kThreads), kThreads, sorted, scatter.count, order);
 }
 
 template <class A>
@@ -54,6 +67,6 @@ void add_to_rows(Cuda& call, const Scatter& scatter, const A* updates, A* out) {
 template void add_to_rows(Cuda&, const Scatter&, const float*, float*);
 template void add_to_rows(Cuda&, const Scatter&, const double*, double*);
 
-static const Registration<Cuda, IndexAdd, GatherAdd> registration;
+static const Registration<Cuda, IndexAdd, SortIndices, GatherSum> registration;
 
 }  // namespace ort_ops

@@ -34,42 +34,54 @@ struct IndexAdd {
   }
 };
 
-// Which row of a table each update is. Without sources, it is the row of its own number.
-struct Picks {
-  const int64_t* sources;
-  int64_t rows;
-
-  // `rows` if it names none.
-  ORT_OPS_HOST_DEVICE int64_t row(int64_t update) const { return sources ? target_row(sources[update], rows) : update; }
-};
-
-// Each device defines `add_picked_rows(call, scatter, picks, table, out)`.
-struct GatherAdd {
+// Each device defines `sort_indices(call, scatter, order, offsets)`. On CUDA, bad indices lie past the last offset.
+struct SortIndices {
   static Signature signature() {
     return {kInternalDomain,
-            "GatherAdd",
-            {{"Table"}, {"Indices", kInt64}, {"Rows", kInt64 | kOnHost}, {"Sources", kInt64 | kOptional}},
-            {{"Out", kWide}}};
+            "SortIndices",
+            {{"Like"}, {"Indices", kInt64}, {"Rows", kInt64 | kOnHost}},
+            {{"Order", kInt64}, {"Offsets", kInt64}}};
   }
 
   template <class T, class Device>
   void run(Device& call) const {
-    const Tensor table = call.input(0), indices = call.input(1), row_count = call.input(2), sources = call.input(3);
-    table.require_rank_at_least(1);
+    const Tensor indices = call.input(1), row_count = call.input(2);
     indices.require_rank(1);
     row_count.require_rank(0);
-    if (sources) sources.require_rank(1);
-    indices.require_shape({(sources ? sources : table).rows()}, "the updates' rows");
     const int64_t count = indices.rows(), rows = *row_count.data<int64_t>();
-    if (rows < 0) fail("Rows is %" PRId64 ", but must not be negative.", rows);
-    const Picks picks{sources ? sources.data<int64_t>() : nullptr, table.rows()};
+    if (rows < 0 || rows == INT64_MAX) fail("Rows is %" PRId64 ", but must be from 0 to 2^63 - 2.", rows);
     if (Device::kIsHost) check_indices(indices.data<int64_t>(), count, rows);
-    if (Device::kIsHost && sources) check_indices(picks.sources, count, picks.rows, "Sources");
+    int64_t *order = call.template output<int64_t>(0, {count}), *offsets = call.template output<int64_t>(1, {rows + 1});
+    if (count == 0) return call.fill_zeros(offsets, rows + 1);
+    sort_indices(call, Scatter{indices.data<int64_t>(), count, rows, 1}, order, offsets);
+  }
+};
 
-    const Shape shape = table.shape_with_rows(rows);
+// Which row of a table each row of the sequences is.
+struct Picks {
+  const int64_t* indices;
+  int64_t rows;
+
+  // `rows` if it names none.
+  ORT_OPS_HOST_DEVICE int64_t row(int64_t place) const { return target_row(indices[place], rows); }
+};
+
+// Each device defines `sum_picked_rows(call, segments, picks, table, out)`.
+struct GatherSum {
+  static Signature signature() {
+    return {kInternalDomain, "GatherSum", {{"Table"}, {"Indices", kInt64}, {"Offsets", kInt64}}, {{"Out", kWide}}};
+  }
+
+  template <class T, class Device>
+  void run(Device& call) const {
+    const Tensor table = call.input(0), indices = call.input(1);
+    indices.require_rank(1);
+    const Segments segments = segments_of(table, indices.rows(), call.input(2), Device::kIsHost);
+    const Picks picks{indices.data<int64_t>(), table.rows()};
+    if (Device::kIsHost) check_indices(picks.indices, segments.rows, picks.rows);
+    const Shape shape = table.shape_with_rows(segments.count);
     Wide<T>* out = call.template output<Wide<T>>(0, shape);
-    if (element_count(shape) == 0 || count == 0) return call.fill_zeros(out, element_count(shape));
-    add_picked_rows(call, Scatter{indices.data<int64_t>(), count, rows, table.row_size()}, picks, table.data<T>(), out);
+    if (element_count(shape) > 0) sum_picked_rows(call, segments, picks, table.data<T>(), out);
   }
 };
 

@@ -1,9 +1,9 @@
-// GatherAdd. A thread adds up a row's run, for a pack of the columns. So that a long run does not hold it up, each
-// stretch of updates that has one target is added up first, and then each such stretch of stretches.
+// GatherSum. A thread adds up a sequence, for a pack of the columns. So that a long one does not hold it up, each
+// stretch of rows within one sequence is added up first, and then each such stretch of stretches.
 #pragma once
 
 #include "ops/index_add/operator.h"
-#include "ops/index_add/radix_sort.cuh"
+#include "primitives/cuda/device.cuh"
 #include "primitives/cuda/divisor.cuh"
 #include "primitives/cuda/fold.cuh"
 #include "primitives/cuda/formula.cuh"
@@ -21,17 +21,16 @@ struct Sums {
     A of[kSize];
   };
 
-  Sorted sorted;
-  const int64_t* picked;  // for each sorted update, its row of the table
+  Segments segments;
+  Picks picks;
   const T* table;
-  int64_t table_rows;
   Divisor<int64_t> packs;
   Totals* stretches[kLevels];  // [stretches, packs], from level 1
 
   __device__ Totals update(int64_t place, int64_t pack) const {
-    const int64_t row = picked[place];
+    const int64_t row = picks.row(place);
     Totals found;
-    if (row == table_rows) {
+    if (row == picks.rows) {
       for (A& x : found.of) x = not_a_number<A>();
     } else if constexpr (const T* first = table + (row * packs.value() + pack) * kSize; kSize == 1) {
       found.of[0] = widen(*first);
@@ -60,35 +59,37 @@ struct Sums {
   }
 };
 
-static __global__ void pick(const Item* sorted, int64_t count, Picks picks, int64_t* picked) {
-  const int64_t place = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (place < count) picked[place] = picks.row(sorted[place].source);
-}
-
-// Each of the level's `count` stretches is `length` updates long.
+// Each of the level's `count` stretches is `length` rows long.
 template <class S>
 __global__ void add_stretches(const __grid_constant__ S sums, int level, int64_t length, int64_t count) {
-  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  int64_t stretch = thread;
+  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x, *offsets = sums.segments.offsets;
+  int64_t stretch = thread, low = 0;
   const int64_t pack = sums.packs.split(stretch);
-  const Item* first = sums.sorted.items + stretch * length;
-  if (stretch >= count || first->row != first[length - 1].row) return;
+  if (stretch >= count) return;
+  for (int64_t high = sums.segments.count; high - low > 1;) {
+    const int64_t middle = (low + high) / 2;
+    (offsets[middle] <= stretch * length ? low : high) = middle;
+  }
+  if (offsets[low + 1] < (stretch + 1) * length) return;
   typename S::Totals totals{};
   sums.add(level - 1, stretch * kStretch, (stretch + 1) * kStretch, pack, totals);
   sums.stretches[level][thread] = totals;
 }
 
 template <class S>
-__global__ void add_runs(const __grid_constant__ S sums, int64_t rows, int64_t count, typename S::Totals* out) {
+__global__ void add_sequences(const __grid_constant__ S sums, typename S::Totals* out) {
+  const auto [offsets, count, rows, width] = sums.segments;
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  int64_t row = thread;
-  const int64_t pack = sums.packs.split(row);
-  if (row >= rows) return;
+  int64_t sequence = thread;
+  const int64_t pack = sums.packs.split(sequence);
+  if (sequence >= count) return;
+  int64_t begin = offsets[sequence], end = offsets[sequence + 1];
+  const bool is_bad = offsets[0] != 0 || offsets[count] != rows || begin < 0 || begin > end || end > rows;
   typename S::Totals totals;
-  for (auto& x : totals.of) x = sums.sorted.offsets[rows] < count ? not_a_number<typename S::A>() : 0;
-  int64_t begin = sums.sorted.offsets[row], end = sums.sorted.offsets[row + 1];
+  for (auto& x : totals.of) x = is_bad ? not_a_number<typename S::A>() : 0;
 #pragma unroll
   for (int level = 0; level < kLevels; ++level) {
+    if (is_bad) break;
     const int64_t first = ceil_div(begin, kStretch), last = end / kStretch;
     const bool has_stretches = level + 1 < kLevels && first < last;
     sums.add(level, begin, has_stretches ? first * kStretch : end, pack, totals);
@@ -100,28 +101,26 @@ __global__ void add_runs(const __grid_constant__ S sums, int64_t rows, int64_t c
 }
 
 template <int kSize, class T>
-void add_in_packs(Cuda& call, const Scatter& scatter, const Picks& picks, const T* table, Wide<T>* out) {
+void add_in_packs(Cuda& call, const Segments& segments, const Picks& picks, const T* table, Wide<T>* out) {
   using S = Sums<T, kSize>;
-  const int64_t count = scatter.count, packs = scatter.width / kSize;
-  int64_t* picked = call.scratch<int64_t>(count);
-  S sums{sort_by_row(call, scatter), picked, table, picks.rows, packs, {}};
-  call.launch(pick, ceil_div(count, kThreads), kThreads, sums.sorted.items, count, picks, picked);
-  for (int64_t level = 1, length = kStretch; level < kLevels && length <= count; ++level, length *= kStretch) {
-    sums.stretches[level] = call.scratch<typename S::Totals>(count / length * packs);
-    call.launch(add_stretches<S>, ceil_div(count / length * packs, kThreads), kThreads, sums, level, length,
-                count / length);
+  const int64_t rows = segments.rows, packs = segments.width / kSize;
+  S sums{segments, picks, table, packs, {}};
+  for (int64_t level = 1, length = kStretch; level < kLevels && length <= rows; ++level, length *= kStretch) {
+    const int64_t count = rows / length;
+    sums.stretches[level] = call.scratch<typename S::Totals>(count * packs);
+    call.launch(add_stretches<S>, ceil_div(count * packs, kThreads), kThreads, sums, level, length, count);
   }
-  call.launch(add_runs<S>, ceil_div(scatter.rows * packs, kThreads), kThreads, sums, scatter.rows, count,
+  call.launch(add_sequences<S>, ceil_div(segments.count * packs, kThreads), kThreads, sums,
               reinterpret_cast<typename S::Totals*>(out));
 }
 
 }  // namespace cuda::picked
 
 template <class T>
-void add_picked_rows(Cuda& call, const Scatter& scatter, const Picks& picks, const T* table, Wide<T>* out) {
+void sum_picked_rows(Cuda& call, const Segments& segments, const Picks& picks, const T* table, Wide<T>* out) {
   using namespace cuda;
-  const bool in_packs = is_aligned(table) && is_aligned(out) && scatter.width % kPackSize<T> == 0;
-  (in_packs ? picked::add_in_packs<kPackSize<T>, T> : picked::add_in_packs<1, T>)(call, scatter, picks, table, out);
+  const bool in_packs = is_aligned(table) && is_aligned(out) && segments.width % kPackSize<T> == 0;
+  (in_packs ? picked::add_in_packs<kPackSize<T>, T> : picked::add_in_packs<1, T>)(call, segments, picks, table, out);
 }
 
 }  // namespace ort_ops

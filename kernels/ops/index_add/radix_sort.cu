@@ -103,10 +103,10 @@ __global__ void find_offsets(const Item* sorted, int64_t count, int64_t rows, in
 
 }  // namespace
 
-Sorted sort_by_row(Cuda& call, const Scatter& scatter) {
+const Item* sort_by_row(Cuda& call, const Scatter& scatter, int64_t* offsets) {
   const auto [indices, count, rows, width] = scatter;
   const int64_t span_size = greater(ceil_div(count, kMostSpans * kWarpSize) * kWarpSize, kFewestSpanItems);
-  const int spans = ceil_div(count, span_size), bits = ceil_log2(rows + 1);
+  const int spans = ceil_div(count, span_size), bits = greater(ceil_log2(rows + 1), 1);
   int64_t* counts = call.scratch<int64_t>(kDigits * (spans + 1));
   Item* buffers[] = {call.scratch<Item>(count), call.scratch<Item>(bits > kDigitBits ? count : 0)};
   Pass pass{indices, nullptr, count, rows, span_size, spans, 0, counts, counts + kDigits * spans};
@@ -117,9 +117,8 @@ Sorted sort_by_row(Cuda& call, const Scatter& scatter) {
     call.launch(place_items, spans, kWarpSize, pass, sorted);
     pass.items = sorted;
   }
-  int64_t* offsets = call.scratch<int64_t>(rows + 1);
   call.launch(find_offsets, ceil_div(rows + 1, kThreads), kThreads, pass.items, count, rows, offsets);
-  return {pass.items, offsets};
+  return pass.items;
 }
 
 }  // namespace ort_ops::cuda

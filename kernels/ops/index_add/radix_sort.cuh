@@ -10,12 +10,7 @@ struct alignas(16) Item {
   int64_t row, source;
 };
 
-// Bad indices sort last, beyond the last offset.
-struct Sorted {
-  const Item* items;
-  const int64_t* offsets;  // of each row's run
-};
-
-Sorted sort_by_row(Cuda& call, const Scatter& scatter);
+// Also writes the offsets of the rows' runs. Bad indices sort last, beyond the last offset.
+const Item* sort_by_row(Cuda& call, const Scatter& scatter, int64_t* offsets);
 
 }  // namespace ort_ops::cuda

@@ -1,5 +1,6 @@
 """Restates other sliding windows as convolutions over one or two axes, and nearest neighbours as views."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,6 @@ from ort_ops.ir import Miss, Node, Results, Value, contents, dims, dtypes, idiom
 from ort_ops.ir.formulas import op
 from ort_ops.ir.idioms import shape_of, size_of, static_rank
 from ort_ops.ir.queries import number
-
-_MOST_TAPS = 256  # of an average
 
 
 def _pads(node: Node, kernel: Value) -> list[int]:
@@ -79,22 +78,26 @@ def average_pool(node: Node, x: Value) -> Results:
         or not isinstance(channels := x.shape[1], int)
     ):
         raise Miss("it is not known to have one or two spatial axes, and how many channels")
-    if (
-        node.attribute("ceil_mode")
-        or node.attribute("auto_pad").startswith("SAME")
-        or np.prod(kernel) > _MOST_TAPS
-        or channels <= 4
-    ):
-        raise Miss("it rounds up, pads by itself, or has too many taps or too few channels")
+    if node.attribute("auto_pad").startswith("SAME"):
+        raise Miss("it pads by itself")
     geometry, pads = windows.of_node(node, x, node.output, g.vector(kernel)), _pads(node, g.vector(kernel))
+    image, is_plain = contents.integers(geometry.image), not any(pads) and set(geometry.dilations) == {1}
+    if is_plain and image and node.attribute("ceil_mode") and all(map(operator.ge, kernel, image)):
+        return x.mean(range(2, len(x.shape)), keepdims=True)
+    overhang = contents.integers(geometry.covered - geometry.image - geometry.before - geometry.after)
+    if (node.attribute("ceil_mode") and overhang is None) or np.prod(kernel) > windows.MOST_TAPS or channels <= 4:
+        raise Miss("it rounds up a size that is not known, or has too many taps or too few channels")
+    is_whole = max(overhang or [0]) <= 0
+    is_even = is_whole and (node.attribute("count_include_pad") or not any(pads))
+    pads = pads if is_whole else np.add(pads, [0] * len(kernel) + np.maximum(overhang, 0).tolist()).tolist()
     ones = g.constant(np.ones((channels, 1, *kernel)), x.dtype)
     total = g.Conv(
         x, ones, group=channels, pads=pads, strides=geometry.strides, dilations=geometry.dilations, name=node.name
     )
-    if node.attribute("count_include_pad") or not any(pads):
+    if is_even:
         return total * (1 / int(np.prod(kernel)))
     geometry.count = shape_of(total, 2)
-    return total / geometry.pixels_seen(with_padding=False).astype(total)
+    return total / geometry.pixels_seen(bool(node.attribute("count_include_pad"))).astype(total)
 
 
 @pattern("nearest neighbours", lambda x: op.Resize(x, mode="nearest"))

@@ -1,18 +1,21 @@
 """Rewrites lookups into forms that regions take. ONNX Runtime's GatherND would keep a step out of CUDA graphs."""
 
+from math import prod
+
 import numpy as np
 
 from ort_ops.ir import Graph, Node, Results, Value, contents, dtypes, first_of, idioms, made_by, pattern, rewrite
 from ort_ops.ir.exact_shapes import has_shape, shape_of
 from ort_ops.ir.formulas import op, ours
-from ort_ops.ops.index_add import GATHER_ADD
+from ort_ops.ops.gather_sum import GATHER_SUM, SORT_INDICES
 
 _MOST_SPARE = 8  # times the places that a table may have for each that it fills
+_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 def stored_array(value: Value) -> np.ndarray | None:
     """The contents of a constant of any size."""
-    if node := made_by(value, "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast"):
+    if node := made_by(value, *_RESHAPES, "Cast"):
         found = stored_array(node.input(0))
         is_plain = found is not None and found.dtype.kind == "i" and value.dtype == dtypes.INT64
         is_static = value.shape is not None and all(isinstance(size, int) for size in value.shape)
@@ -63,14 +66,25 @@ def _by_inverse_table(node: Node, updates: Value, indices: Value) -> Results:
     return idioms.masked(idioms.widen(updates)[g.constant(table)], mask).sum(1).astype(updates)
 
 
+def _as_given(indices: Value) -> Value:
+    """The first tensor that holds just these entries. All sums by it then share one sort."""
+    while (node := made_by(indices, *_RESHAPES, "Expand")) and has_shape(source := node.input(0)):
+        if not has_shape(indices) or prod(shape_of(source)) != prod(shape_of(indices)):
+            break
+        indices = source
+    return indices
+
+
 @pattern("a lookup", lambda updates, indices, rows: ours.IndexAdd(updates, indices, rows))
 def _without_storing_updates(node: Node, updates: Value, indices: Value, rows: Value) -> Results:
     """Messages along a graph's edges outnumber its nodes. An embedding's gradient has few, and a kernel for that."""
     gather = made_by(updates, "Gather")
-    if gather and gather.attribute("axis") == 0 and gather.input(1).rank == 1:
-        return GATHER_ADD(gather.input(0), indices, rows, gather.input(1).astype(dtypes.INT64))[0].astype(updates)
-    is_table = contents.integers(rows) is not None
-    return None if is_table or updates.dtype != dtypes.FLOAT else GATHER_ADD(updates, indices, rows)
+    gather = gather if gather and gather.attribute("axis") == 0 and gather.input(1).rank == 1 else None
+    if (gather is None and contents.integers(rows) is not None) or not has_shape(node.output):
+        return None
+    order, bounds = SORT_INDICES(node.builder.constant(0.0), _as_given(indices).reshape(-1), rows)
+    picks = (gather.input(0), gather.input(1).astype(dtypes.INT64)[order]) if gather else (updates, order)
+    return GATHER_SUM(*picks, bounds)[0].astype(updates)
 
 
 def simplify_lookups(g: Graph) -> None:

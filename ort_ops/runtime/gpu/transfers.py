@@ -2,6 +2,7 @@
 
 import os
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,8 +14,8 @@ from ort_ops.runtime.state import Feeds, Layout, Outcome, Slot, lay_out
 
 _LANES = 3  # the host runs ahead by at most two steps
 _LARGE = 1 << 17  # bytes from which a batch goes over its own stream
-_HUGE = 1 << 22  # bytes from which several threads copy an array
-_COPYING_THREADS, _PIECE = min(10, os.cpu_count() or 1), 1 << 20
+_SHARE = 1 << 21  # bytes that are worth a thread to copy them
+_COPYING_THREADS = min(8, os.cpu_count() or 1)
 
 
 class _Lane:
@@ -81,8 +82,7 @@ class Transfers:
         self._wait_for_unused_upload()
         if lane.batch is None or lane.batch.size < batch.size:
             lane.batch = PinnedMemory(gpu, _with_room(batch.size, lane.batch))
-        for name, array in feeds.items():
-            self._fill(batch.slots[name].within(lane.batch.bytes), array)
+        self._fill([(batch.slots[name].within(lane.batch.bytes), array) for name, array in feeds.items()])
         if batch.size >= _LARGE:
             if self._landing is None or self._landing.size < batch.size:
                 self._landing = Memory(gpu, _with_room(batch.size, self._landing))
@@ -98,12 +98,19 @@ class Transfers:
             self._uploaded.wait()
             self._gpu.wait()
 
-    def _fill(self, target: np.ndarray, array: np.ndarray) -> None:
-        if array.nbytes < _HUGE:
-            target[...] = array
-        else:
-            parts = (np.array_split(each.reshape(-1), array.nbytes // _PIECE) for each in (target, array))
-            list(self._threads.map(np.copyto, *parts))
+    def _fill(self, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        """Waking a thread takes long, so each is woken once, for its share of every array."""
+        count = min(sum(array.nbytes for _, array in pairs) // _SHARE, _COPYING_THREADS) or 1
+
+        def copy(share: int) -> None:
+            for target, array in pairs:
+                part = slice(array.size * share // count, array.size * (share + 1) // count)
+                target.reshape(-1)[part] = array.reshape(-1)[part]
+
+        others = [self._threads.submit(copy, share) for share in range(1, count)]
+        copy(0)
+        for each in others:
+            each.result()
 
     def deliver(self, batch: Batch) -> None:
         """Put the latest upload into `inputs`, once the steps before have read theirs."""

@@ -334,7 +334,7 @@ def index_add(source, size):
         picked.kInFlight,
         *(times * picked.kStretch**level for level in range(1, picked.kLevels) for times in (1, 5)),
     ):
-        yield at(f.index_add, "GatherAdd", count=near(count), rows=[1, 2], width=[pack, 3])
+        yield at(f.index_add, "GatherSum", count=near(count), rows=[1, 2], width=[pack, 3])
     yield at(f.index_add, rows=past(PROCESSORS * few.kSortThreads), width=pack)
     yield at(f.index_add, "IndexAdd", count=past(sort.kMostSpans * sort.kFewestSpanItems), rows=[300], width=1)
 

@@ -193,7 +193,9 @@ def index_add(count=5, rows=3, width=5):
         indices = RANDOM.permutation(-1 - np.arange(count) % max(rows, 1)) + rows * RANDOM.integers(2, size=count)
         updates = whole(count, width)
         yield Call("IndexAdd", [updates, indices, rows])
-        yield Call("GatherAdd", [whole(7, width), indices, rows, RANDOM.integers(-7, 7, count)])
+        yield Call("SortIndices", [np.zeros(()), indices, rows])
+        bounds = np.searchsorted(np.sort(indices % max(rows, 1)), np.arange(rows + 1))
+        yield Call("GatherSum", [whole(7, width), RANDOM.integers(-7, 7, count), bounds])
         yield Call("LinearGrad", [whole(1, width), whole(1, rows), updates, indices])
 
 

@@ -13,22 +13,3 @@ CASES = [
         bad_values=True,
     ),
 ]
-OP = "GatherAdd"
-CASES += [
-    Case(
-        OP, "by-hand", [floats([1, 2]), integers([2, 0, -1]), integers(3), integers([0, 1, -1])], expected=[[2, 0, 3]]
-    ),
-    Case(OP, "rank3", [normal(3, 2, 4), integers([3, 3, 0, 1, 3]), integers(5), integers([0, 2, 2, 1, 0])]),
-    Case(OP, "own-rows", [normal(4, 3), integers([1, 1, 0, 1]), integers(2)]),
-    Case(OP, "empty", [normal(3, 2), integers([]), integers(1), integers([])], expected=[[[0, 0]]]),
-    *(
-        Case(
-            OP,
-            name,
-            [normal(4), integers(indices), integers(4), integers(sources)],
-            error=f"{name}[1] is 7, but there are only 4 rows.",
-            bad_values=True,
-        )
-        for name, indices, sources in [("Indices", [0, 7], [0, 1]), ("Sources", [0, 1], [0, 7])]
-    ),
-]
