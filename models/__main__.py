@@ -11,6 +11,7 @@ import onnxruntime as ort
 
 import ort_ops
 from models import breast_cancer, diabetes, digits, minilm
+from models.deployed import report as deployed
 from models.pronunciation import report
 from models.task import Task
 
@@ -38,13 +39,15 @@ def write(task: Task, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m models", description=__doc__)
-    parser.add_argument("name", choices=[*TASKS, "pronunciation"])
+    parser.add_argument("name", choices=[*TASKS, "pronunciation", *deployed.NAMES])
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--pytorch", action="store_true", help="train it in PyTorch too, and compare")
     parser.add_argument("--write", type=Path, metavar="FOLDER", help="only write the files that `ort-ops train` takes")
     arguments = parser.parse_args()
     if arguments.name == "pronunciation":  # its data is ragged, and its score takes a search
         return report.write(arguments.write) if arguments.write else report.run(arguments.backend, arguments.pytorch)
+    if (name := arguments.name) in deployed.NAMES:
+        return deployed.write(name, arguments.write) if arguments.write else deployed.run(name, arguments.backend)
     task = TASKS[arguments.name]()
     if arguments.write:
         write(task, arguments.write)

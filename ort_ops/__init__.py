@@ -3,10 +3,11 @@
 import importlib
 from types import ModuleType
 
-from ort_ops import losses, moved, ops, optim, rules, testing  # noqa: F401  (importing `moved` and `rules` registers them)
+from ort_ops import callbacks, losses, moved, ops, optim, rules, testing  # noqa: F401  (`moved` and `rules` register)
 from ort_ops.api import add_head, fuse, grad, lower, training_model
 from ort_ops.builder import Builder
 from ort_ops.data.data_file import DataFile
+from ort_ops.data.images import ImageFolder
 from ort_ops.errors import Error
 from ort_ops.ir import rule
 from ort_ops.passes.model.lora import LoRA
@@ -20,10 +21,12 @@ __all__ = [
     "Builder",
     "DataFile",
     "Error",
+    "ImageFolder",
     "LoRA",
     "Ragged",
     "Trainer",
     "add_head",
+    "callbacks",
     "fuse",
     "grad",
     "library_path",

@@ -106,8 +106,9 @@ def training_model(
 
     `loss` is required: a name, an object from `ort_ops.losses`, a function, or None if `output` is the loss.
     The other options are `output`, `optimizer`, `lr`, `trainable`, `frozen`, `seed`, `lora`, `dropout`,
-    `batch_norm`, `split`, `tie`, `precision` and `recompute`. Returns a ModelProto, or writes the model to `path`.
-    With `runtime="web"` it is the step that the npm package opens, which suits Java and other bindings too.
+    `batch_norm`, `split`, `tie`, `precision`, `recompute`, `qat`, `carry` and `window`. Returns a ModelProto, or
+    writes the model to `path`. With `runtime="web"` it is the step that the npm package opens, which suits
+    Java and other bindings too.
     """
     if runtime not in ("native", "web"):
         raise InputError(f"runtime is {runtime!r}, but must be 'native' or 'web'.")
@@ -136,19 +137,20 @@ def add_head(
     dropout: float = 0.0,
     name: str = "logits",
     seed: int = 0,
+    replace: bool = False,
     path: files.Destination | None = None,
 ) -> Any:
     """The model with pooling and a new linear layer on `output`, whose `size` scores become its only output.
 
     `pooling` is "mean", "max", "first", "last" or "none". It skips the positions where the input `mask` is
-    0; the default is "attention_mask" if there is one, and "" means no mask. Returns a ModelProto, or
-    writes the model to `path`.
+    0; the default is "attention_mask" if there is one, and "" means no mask. With `replace`, the head takes
+    the place of the layer that makes `output`. Returns a ModelProto, or writes the model to `path`.
     """
     size, seed = arguments.whole("size", size, 1), arguments.whole("seed", seed)
     dropout = arguments.number("dropout", dropout, below=1)
     loaded = files.load(model)
     if path is not None:
         writing.check_destination(path, writing.files_of(model, loaded))
-    headed = with_head(import_model(loaded), size, output, pooling, mask, dropout, name, seed)
+    headed = with_head(import_model(loaded), size, output, pooling, mask, dropout, name, seed, bool(replace))
     headed.metadata_props.pop(labels.METADATA_KEY, None)  # they named the old head's classes
     return files.deliver(headed, path)

@@ -1,5 +1,23 @@
 """Losses, for the option `loss`."""
 
-from ort_ops.step.losses import L1, MSE, BinaryCrossEntropy, CrossEntropy, Custom, ModifiedHuber, SmoothL1
+from ort_ops.step.losses.basic import L1, MSE, BinaryCrossEntropy, CrossEntropy, ModifiedHuber, SmoothL1
+from ort_ops.step.losses.ctc import CTC
+from ort_ops.step.losses.custom import Custom
+from ort_ops.step.losses.masks import Dice, Focal, IoU
+from ort_ops.step.losses.soft import Distillation, SoftCrossEntropy
 
-__all__ = ["L1", "MSE", "BinaryCrossEntropy", "CrossEntropy", "Custom", "ModifiedHuber", "SmoothL1"]
+__all__ = [
+    "CTC",
+    "L1",
+    "MSE",
+    "BinaryCrossEntropy",
+    "CrossEntropy",
+    "Custom",
+    "Dice",
+    "Distillation",
+    "Focal",
+    "IoU",
+    "ModifiedHuber",
+    "SmoothL1",
+    "SoftCrossEntropy",
+]

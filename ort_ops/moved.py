@@ -19,7 +19,7 @@ _NOW = {
     "training.data": [],
     "training.data.data_file": ["data.data_file"],
     "training.history": ["trainer.history"],
-    "training.losses": ["step.losses"],
+    "training.losses": ["step.losses", "step.losses.base"],
     "training.optim": _OPTIMISERS,
     "training.trainer": ["trainer.trainer"],
 }

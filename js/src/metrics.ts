@@ -18,7 +18,7 @@ function* hits(output: Tensor, expected: HostTensor, target: Target): Iterable<n
     const label = Number(expected.data[index]);
     if (label === target.ignore_index) continue;
     if (target.kind === "binary") {
-      yield Number(Number(scores[index]) > 0 === label > 0.5);
+      yield Number(Number(scores[index]) > (target.probabilities ? 0.5 : 0) === label > 0.5);
       continue;
     }
     const start = Math.floor(index / inner) * classes * inner + (index % inner);

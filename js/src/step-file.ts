@@ -19,6 +19,7 @@ export interface Target {
   name: string;
   output: string;
   kind: "values" | "binary" | "classes";
+  probabilities?: boolean;
   classes: number | null;
   axis: number;
   ignore_index: number | null;

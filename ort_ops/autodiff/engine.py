@@ -30,6 +30,11 @@ class _Quantised(GradientError):
     by_quantisation = True
 
 
+def crosses_rounding() -> bool:
+    """Whether the user has a rule for QuantizeLinear. Its integers then have a gradient, as if they were float32."""
+    return ("", "QuantizeLinear") in RULES
+
+
 def dependents(nodes: Sequence[Node], sources: Iterable[Value]) -> set[Value | None]:
     """The sources, and every value that varies continuously with one of them."""
     active: set[Value | None] = set(sources)
@@ -131,7 +136,8 @@ def _apply_rule(node: Node, gradients: list[Any], operands: list[Any], wanted: l
     rule = find_rule(node)
     if rule is None:
         raise GradientError(f"no gradient rule for {node.domain + '::' if node.domain else ''}{node.op_type}")
-    if any(want and dtypes.is_exact(value.dtype) for value, want in zip(operands, wanted, strict=True)):
+    is_quantised = any(want and dtypes.is_exact(value.dtype) for value, want in zip(operands, wanted, strict=True))
+    if is_quantised and not (crosses_rounding() and (node.is_a("DequantizeLinear") or node.traits.kind is Kind.VIEW)):
         raise _Quantised("its input is a quantised activation, which has no gradient; use the float model")
     node.wanted, node.builder.layer = wanted, node.layer
     results = rule(node, *gradients)
@@ -152,6 +158,8 @@ def _apply_rule(node: Node, gradients: list[Any], operands: list[Any], wanted: l
 def _checked(gradient: Value, value: Value, index: int) -> Value:
     if not isinstance(gradient, Value):
         raise GradientError(f"its rule gives a {type(gradient).__name__} for input {index}, not a graph value")
+    if dtypes.is_exact(value.dtype):
+        gradient, value = gradient.astype(dtypes.FLOAT), Value(value.builder, dtypes.FLOAT, value.shape)
     wrong_type = None not in (gradient.dtype, value.dtype) and gradient.dtype != value.dtype
     if wrong_type or dims.shapes_differ(gradient.shape, value.shape):
         raise GradientError(
@@ -166,5 +174,5 @@ def _describe(gradient: Value, value: Value) -> Value:
     if value.shape is None or (gradient.shape == value.shape and gradient.dtype is not None):
         return gradient
     copy = gradient.builder.node("Identity", [gradient]).output
-    copy.dtype, copy.shape = value.dtype or gradient.dtype, value.shape
+    copy.dtype, copy.shape = gradient.dtype or value.dtype, value.shape
     return copy

@@ -110,6 +110,6 @@ def run(arguments: argparse.Namespace) -> int:
     if obstacles:
         return 1
     print("\nNothing blocks training.")
-    if not arguments.numeric:
+    if not arguments.numeric or any(entry.name not in plan.model.graph.initializers for entry in trained):
         return 0
     return numeric.run(arguments.model, arguments.feeds, options.output, [entry.name for entry in trained])

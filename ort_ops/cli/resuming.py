@@ -12,7 +12,8 @@ from ort_ops.trainer import checkpoint
 # What the step is built from, and so cannot change. Any other option may.
 _FIXED = """loss seed precision recompute labels output trainable frozen lora lora_rank lora_alpha split tie batch_norm
     dropout head pooling mask class_weights pos_weight label_smoothing ignore_index axis sigma sample_weight optimizer
-    momentum weight_decay no_decay clip_norm accumulate warmup schedule""".split()
+    momentum weight_decay no_decay clip_norm accumulate warmup schedule qat carry window replace_head temperature gamma
+    blank rate moving_average""".split()
 
 
 def _digests(model: str) -> list[str]:
@@ -37,7 +38,7 @@ def compare(arguments: argparse.Namespace, recorded: dict[str, Any] | None, fold
     if not may_be_trained and _digests(arguments.model) != recorded.get("model"):
         raise InputError(f"'{folder}' is a run on another model than '{arguments.model}'. {remedy}")
     for name in _FIXED:
-        given, then = getattr(arguments, name), recorded.get(name)
+        given, then = getattr(arguments, name), recorded.get(name, arguments.default_of(name))
         option = "--output-name" if name == "output" else f"--{name.replace('_', '-')}"
         found = f"'{folder}' is a run with {option} {'left out' if then is None else repr(then)}"
         if given != then and given != arguments.default_of(name):

@@ -62,9 +62,15 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     )
     add("--trainable", **SEVERAL, metavar="PATTERN", help="train only these weights, or the weights of these nodes")
     add("--frozen", **SEVERAL, metavar="PATTERN", help="leave these as they are")
-    add("--lora", **SEVERAL, metavar="PATTERN", help="train low-rank adapters on these matrix products instead")
+    add(
+        "--lora",
+        **SEVERAL,
+        metavar="PATTERN",
+        help="train low-rank adapters on these products and convolutions instead",
+    )
     add("--lora-rank", type=int, metavar="N", help="(default: 8)")
     add("--lora-alpha", type=float, metavar="X", help="(default: the rank)")
+    add("--qat", action="store_true", help="train the integer weights of a QDQ or QLinear model")
     add("--split", action=either, help="train apart the equal weights that the exporter merged")
     add("--tie", action=either, help="train as one the tied weights that the exporter copied")
     add("--batch-norm", choices=("auto", "train", "frozen"), default="auto", help="whether its statistics move")
@@ -79,7 +85,7 @@ def selection(arguments: argparse.Namespace) -> dict[str, Any]:
     details = given(rank=arguments.lora_rank, alpha=arguments.lora_alpha)
     if details and not arguments.lora:
         raise InputError("--lora-rank and --lora-alpha need --lora PATTERN.")
-    names = ("output", "trainable", "frozen", "split", "tie", "batch_norm", "dropout")
+    names = ("output", "trainable", "frozen", "split", "tie", "batch_norm", "dropout", "qat")
     return {name: getattr(arguments, name) for name in names} | {
         "lora": arguments.lora and LoRA(arguments.lora, **details)
     }

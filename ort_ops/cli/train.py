@@ -8,24 +8,28 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ort_ops import optim
+from ort_ops import callbacks, optim
 from ort_ops.api import add_head
 from ort_ops.cli import resuming, shared
 from ort_ops.cli.shared import SEVERAL, given
 from ort_ops.data.data_file import DataFile
+from ort_ops.data.images import ImageFolder
 from ort_ops.errors import Error, InputError
 from ort_ops.passes.model.head import POOLINGS
 from ort_ops.step import losses
 from ort_ops.step.optimisers.chain import NAMED, Chain
-from ort_ops.trainer import checkpoint, history, metrics
+from ort_ops.trainer import checkpoint, history, scores
 from ort_ops.trainer.command import CommandTrainer
 
 _STEPS_WORTH_SAVING = 100  # after an earlier error, a checkpoint would only be in the way of the next try
+_IMAGE_OPTIONS = ("mean", "std", "channels", "augment")
 _SCHEDULES = {"cosine": optim.Cosine, "linear": optim.Linear}
 
 
 def add_to(commands: Any) -> None:
-    parser = shared.command(commands, "train", "train a model on an .npz, CSV or Parquet file", run)
+    parser = shared.command(
+        commands, "train", "train a model on an .npz, CSV or Parquet file, or a folder of images", run
+    )
     parser.add_argument("data", metavar="DATA")
     parser.add_argument("--loss", required=True, metavar="NAME", help=f"{', '.join(losses.NAMED)}, or none")
     shared.add_destination(parser)
@@ -50,9 +54,21 @@ def add_to(commands: Any) -> None:
     add("--shuffle", action=argparse.BooleanOptionalAction, default=True)
     add("--drop-last", action="store_true", help="skip each epoch's short last batch")
 
+    add = parser.add_argument_group("a folder of images").add_argument
+    add("--image-size", **SEVERAL, type=int, metavar="N", help="a side, or height and width (default: 224, if open)")
+    add("--mean", **SEVERAL, type=float, metavar="X", help="of pixels from 0 to 1 (default: ImageNet's)")
+    add("--std", **SEVERAL, type=float, metavar="X")
+    add("--channels", choices=("RGB", "BGR"))
+    add("--augment", action=argparse.BooleanOptionalAction, help="whether to crop and mirror at random (default: yes)")
+
     shared.add_selection(parser)
+    add = parser.add_argument_group("a model with state").add_argument
+    add("--carry", nargs=2, action="append", metavar=("INPUT", "OUTPUT"), help="a state, and its next value")
+    add("--window", type=int, metavar="N", help="the chunks that a gradient crosses (default: 16)")
+
     add = parser.add_argument_group("head and loss").add_argument
     add("--head", type=int, metavar="N", help="add pooling and a linear layer with N outputs")
+    add("--replace-head", action="store_true", help="put it in place of the model's last layer")
     add("--pooling", choices=POOLINGS, help="(default: mean)")
     add("--mask", metavar="INPUT", help="marks the positions to pool (default: attention_mask)")
     add("--class-weights", **SEVERAL, type=float, metavar="X")
@@ -61,6 +77,9 @@ def add_to(commands: Any) -> None:
     add("--ignore-index", type=int, metavar="N")
     add("--axis", type=int, metavar="N", help="the class axis (default: the last)")
     add("--sigma", type=float, metavar="X", help="for smooth_l1 (default: 1)")
+    add("--temperature", type=float, metavar="X", help="for distillation (default: 2)")
+    add("--gamma", type=float, metavar="X", help="for focal (default: 2)")
+    add("--blank", type=int, metavar="N", help="for ctc (default: 0)")
     add("--sample-weight", metavar="COLUMN", help="a weight for each row")
 
     add = parser.add_argument_group("optimiser").add_argument
@@ -73,11 +92,16 @@ def add_to(commands: Any) -> None:
     add("--accumulate", type=int, metavar="N", help="update once for every N batches")
     add("--warmup", type=int, metavar="N", help="raise the learning rate over N updates")
     add("--schedule", choices=_SCHEDULES, help="then lower it to 0 by the end")
+    add("--rate", nargs=2, action="append", metavar=("PATTERN", "X"), help="multiply these weights' rate by X")
+    add("--moving-average", type=float, metavar="DECAY", help="validate and export an average of the weights")
+    add("--plateau", type=int, metavar="N", help="divide the rate by 10 after more than N epochs without a gain")
 
     add = parser.add_argument_group("validation and records").add_argument
     add("--validation", metavar="DATA|SHARE", help="a file, or a share of the rows such as 0.2")
-    add("--metrics", **SEVERAL, default=[], metavar="NAME", help=", ".join(metrics.NAMED))
-    add("--patience", type=int, metavar="N", help="stop after N epochs without a better validation loss")
+    add("--metrics", **SEVERAL, default=[], metavar="NAME", help=", ".join(scores.NAMED))
+    add("--patience", type=int, metavar="N", help="stop after N epochs without a gain")
+    add("--monitor", default="val_loss", metavar="COLUMN", help="what must gain (default: val_loss)")
+    add("--tensorboard", metavar="FOLDER")
     add("--history", metavar="FILE.csv")
     add("--plot", metavar="FILE.png")
     add("--checkpoint", metavar="FOLDER", help="saved after each epoch (default: OUT.onnx.checkpoint, on Ctrl-C)")
@@ -95,7 +119,8 @@ def _configured(kind: Any, label: str, **options: Any) -> Any:
 
 
 def _loss(arguments: argparse.Namespace) -> Any:
-    names = ("class_weights", "pos_weight", "label_smoothing", "ignore_index", "axis", "sigma")
+    names: tuple[str, ...] = ("class_weights", "pos_weight", "label_smoothing", "ignore_index", "axis", "sigma")
+    names += ("temperature", "gamma", "blank")
     options = {name: getattr(arguments, name) for name in names}
     options["sample_weight"] = True if arguments.sample_weight else None
     if arguments.loss != "none":
@@ -115,27 +140,48 @@ def _optimizer(arguments: argparse.Namespace) -> Chain:
         links.append(_SCHEDULES[arguments.schedule](warmup=arguments.warmup or 0))
     elif arguments.warmup:
         links.append(optim.Warmup(arguments.warmup))
+    if arguments.rate:
+        links.append(optim.Rates({pattern: _number(factor) for pattern, factor in arguments.rate}))
+    if arguments.moving_average is not None:
+        links.append(optim.MovingAverage(arguments.moving_average))
     options = {name: getattr(arguments, name) for name in ("lr", "momentum", "weight_decay", "no_decay")}
-    return optim.chain(
-        *links, _configured(type(optim.chain(arguments.optimizer).links[0]), arguments.optimizer, **options)
-    )
+    optim.chain(arguments.optimizer)  # to refuse an unknown name
+    return optim.chain(*links, _configured(NAMED[arguments.optimizer], arguments.optimizer, **options))
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(f"--rate takes a pattern and then a number, but {text!r} is none.") from None
 
 
 def _new_trainer(arguments: argparse.Namespace, scratch: Path) -> CommandTrainer:
     options = {**shared.selection(arguments), "loss": _loss(arguments), "optimizer": _optimizer(arguments)}
     options |= {"precision": arguments.precision, "recompute": arguments.recompute}
-    model, head = arguments.model, given(pooling=arguments.pooling, mask=arguments.mask)
+    options |= {"carry": arguments.carry and dict(arguments.carry), "window": arguments.window}
+    model, head = (
+        arguments.model,
+        given(pooling=arguments.pooling, mask=arguments.mask, replace=arguments.replace_head or None),
+    )
     if arguments.head is not None:
         model = scratch / "model.onnx"  # a file, as the model may be too large for a ModelProto
         add_head(arguments.model, arguments.head, output=options.pop("output"), seed=arguments.seed, path=model, **head)
     elif head:
-        raise InputError("--pooling and --mask need --head N.")
+        raise InputError("--pooling, --mask and --replace-head need --head N.")
     return CommandTrainer(
         model, arguments.backend, labels=arguments.labels, threads=arguments.threads, seed=arguments.seed, **options
     )
 
 
-def _data_file(arguments: argparse.Namespace, path: str) -> DataFile:
+def _data_file(arguments: argparse.Namespace, path: str) -> DataFile | ImageFolder:
+    images = given(size=arguments.image_size, **{name: getattr(arguments, name) for name in _IMAGE_OPTIONS})
+    if Path(path).is_dir():
+        return ImageFolder(path, **images)
+    if images:
+        raise InputError(
+            f"--image-size, --{', --'.join(_IMAGE_OPTIONS)} are for a folder of images, which '{path}' is not."
+        )
     target = arguments.target
     if arguments.sample_weight:
         target = {"target": target or "target", "sample_weight": arguments.sample_weight}
@@ -144,7 +190,7 @@ def _data_file(arguments: argparse.Namespace, path: str) -> DataFile:
     )
 
 
-def _validation(arguments: argparse.Namespace) -> DataFile | float | None:
+def _validation(arguments: argparse.Namespace) -> DataFile | ImageFolder | float | None:
     try:
         return None if arguments.validation is None else float(arguments.validation)
     except ValueError:
@@ -189,7 +235,11 @@ def _fit(trainer: CommandTrainer, arguments: argparse.Namespace, folder: Path) -
     if arguments.epochs < 1:
         raise InputError(f"--epochs is {arguments.epochs}, but must be 1 or more.")
     trainer.end_at(arguments.epochs, rescue_folder=folder)
-    steps_before = trainer.steps
+    steps_before, watchers = trainer.steps, list[callbacks.Callback]()
+    if arguments.plateau is not None:
+        watchers.append(callbacks.ReduceOnPlateau(arguments.monitor, patience=arguments.plateau))
+    if arguments.tensorboard:
+        watchers.append(callbacks.TensorBoard(arguments.tensorboard))
     try:
         trainer.fit(
             _data_file(arguments, arguments.data),
@@ -200,6 +250,8 @@ def _fit(trainer: CommandTrainer, arguments: argparse.Namespace, folder: Path) -
             validation=_validation(arguments),
             metrics=arguments.metrics,
             patience=arguments.patience,
+            monitor=arguments.monitor,
+            callbacks=watchers,
             checkpoint=folder if arguments.checkpoint or arguments.checkpoint_every or arguments.resume else None,
             checkpoint_every=arguments.checkpoint_every,
             progress=False if arguments.quiet else None,

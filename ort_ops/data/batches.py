@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,29 @@ from ort_ops.data.ports import Port, ports_of
 from ort_ops.errors import InputError, nearest
 from ort_ops.ir import Value, dims
 from ort_ops.ragged import arrow, names
-from ort_ops.target import Target
+from ort_ops.target import PADDING, Target
 
 
-def as_array(name: str, given: Any) -> np.ndarray:
+def _padded(given: Any, fill: int) -> Any:
+    """Rows of uneven length, filled up. Anything else stays as it is."""
+    if arrow.is_array(given):
+        given = given.to_pylist()
+    is_listed = isinstance(given, list | tuple) or (
+        isinstance(given, np.ndarray) and given.dtype == object and given.ndim == 1
+    )
+    if (
+        not is_listed
+        or not len(given)
+        or not all(isinstance(row, list | tuple | np.ndarray) and np.ndim(row) == 1 for row in given)
+    ):
+        return given
+    longest = max(map(len, given))
+    return [[*row, *[fill] * (longest - len(row))] for row in given]
+
+
+def as_array(name: str, given: Any, target: Target | None = None) -> np.ndarray:
     limits.check_nesting(given, repr(name))
+    given = _padded(given, PADDING) if target is not None and target.kind == "sequence" else given
     if isinstance(given, np.ma.MaskedArray) and given.mask.any():  # np.asarray would uncover what the mask hides
         raise InputError(f"{name}[{given.mask.argmax()}] is masked. Fill it in (filled), or drop its row.")
     try:
@@ -56,14 +74,22 @@ def converted(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
 class Inputs:
     """The inputs that a batch feeds."""
 
+    # Called once, if the data shows that the model takes single examples. It describes the inputs anew, or raises.
+    add_batch_axis: Callable[[], None] | None = None
+    batch_obstacle: str | None = None
+    of_the_model: Collection[str | None] = ()  # the inputs that no loss has added
+
     def __init__(self, inputs: Mapping[str, Value], targets: Sequence[Target], unused: Sequence[str]) -> None:
+        self.describe(inputs, targets, unused)
+
+    def describe(self, inputs: Mapping[str, Value], targets: Sequence[Target], unused: Sequence[str]) -> None:
         self.ports, self.targets, self.unused = ports_of(inputs, targets), targets, unused
         # What a user supplies, of which a ragged input is one entry.
         self.entries = {name: port for name, port in self.ports.items() if names.owner(name, self.ports) is None}
         self._ragged = [port for port in self.entries.values() if port.levels]
         self._offsets = {name for port in self._ragged for name in port.given_levels}
         # The target that class names belong to.
-        self.labelled = next((each for each in self.targets if each.kind != "values"), None)
+        self.labelled = next((each for each in self.targets if each.has_labels), None)
 
     def by_name(self, given: Any) -> dict[str, Any]:
         """One entry for each input, from a mapping, an Arrow table, or a tuple in the inputs' order.
@@ -105,11 +131,14 @@ class Inputs:
     def feeds(self, batch: Any, class_names: Sequence[str] | None) -> dict[str, np.ndarray]:
         feeds: dict[str, np.ndarray] = {}
         sizes: dict[dims.Dim, tuple[int, str]] = {}
-        for name, given in self.by_name(batch).items():
-            port, array = self.ports[name], as_array(name, given)
+        arrays = {name: as_array(name, given, self.ports[name].target) for name, given in self.by_name(batch).items()}
+        if self.add_batch_axis is not None and self._are_many_examples(arrays):
+            self.add_batch_axis()
+        for name, array in arrays.items():
+            port = self.ports[name]
             if self.labelled is not None and name == self.labelled.name:
                 array = labels.encode(array, class_names, self.labelled)
-            array = _fitted(converted(array, port.dtype, name), port)
+            array = _fitted(converted(array, port.dtype, name), port, self.batch_obstacle)
             for wanted, size in zip(port.shape or (), array.shape, strict=False):
                 first, owner = sizes.setdefault(wanted, (size, name))
                 if size != first:
@@ -120,13 +149,22 @@ class Inputs:
             feeds[name] = np.array(array, order="C", copy=None)
         return feeds
 
+    def _are_many_examples(self, arrays: Mapping[str, np.ndarray]) -> bool:
+        """Whether each of the model's own tensors is given as a stack of them, and one would not fit otherwise."""
+        ports = [port for port in self.ports.values() if port.shape and port.name in self.of_the_model]
+        pairs = [(arrays[port.name].shape, port.shape or (), port.fixed_rows == 1) for port in ports]
+        are_stacks = all(not dims.shapes_differ(given[1:], own[is_one:]) for given, own, is_one in pairs)
+        return not self._ragged and are_stacks and any(dims.shapes_differ(given, own) for given, own, _ in pairs)
 
-def _fitted(array: np.ndarray, port: Port) -> np.ndarray:
+
+def _fitted(array: np.ndarray, port: Port, batch_obstacle: str | None) -> np.ndarray:
     if port.shape is None:
         return array
     given = list(array.shape)
-    if port.target is not None and array.ndim == 1 and len(port.shape) == 2 and port.shape[1] == 1:
+    if port.target is not None and array.ndim and array.ndim + 1 == len(port.shape) and port.shape[1] == 1:
         array = array[:, None]
+    elif port.target is not None and array.ndim and array.ndim + 1 == len(port.shape) and port.shape[-1] == 1:
+        array = array[..., None]
     elif port.target is not None and len(port.shape) == 1 and array.shape[1:] == (1,):
         array = array[:, 0]
     if not dims.shapes_differ(array.shape, port.shape):
@@ -134,10 +172,13 @@ def _fitted(array: np.ndarray, port: Port) -> np.ndarray:
     hint = ""
     if port.fixed_rows is not None and array.ndim and not dims.shapes_differ(array.shape[1:], port.shape[1:]):
         hint = f" It takes only batches of {port.fixed_rows}; export it with a dynamic first axis for other sizes."
+        hint += f" {batch_obstacle}" if batch_obstacle else ""
     elif port.target is not None and port.target.kind == "classes" and array.ndim > len(port.shape):
         hint = " Give class numbers, not one-hot rows."
     elif port.target is not None and port.target.kind == "classes" and port.target.axis == -1 and array.ndim > 1:
         hint = " If the classes are on the output's axis 1, say so with CrossEntropy(axis=1) (--axis 1)."
+    elif port.target is not None and port.target.kind == "binary" and array.ndim + 1 == len(port.shape):
+        hint = " For class numbers, give the loss the classes' `axis` (--axis), or choose cross_entropy."
     raise InputError(f"{port.name!r} has shape {given}, but the model needs {dims.show(port.shape)}.{hint}")
 
 

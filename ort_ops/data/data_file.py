@@ -70,6 +70,10 @@ def read(
 ) -> tuple[dict[str, np.ndarray | DiskArray], list[str] | None]:
     """An array for each input, and for a table the columns that were joined into one input."""
     path, chosen, ignored = Path(file.path), _chosen_columns(file, inputs), _names(file.ignore)
+    if path.is_dir():
+        raise InputError(
+            f"'{path}' is a folder. For images in a subfolder for each class, pass ort_ops.ImageFolder(path)."
+        )
     try:
         with path.open("rb") as opened:
             start = opened.read(32)

@@ -80,7 +80,7 @@ _classes = lru_cache(8)(Classes)  # each batch needs them
 
 def checked(names: Iterable[object], target: Target | None) -> list[str]:
     """The names as text, if they can be this target's classes."""
-    if target is None or target.kind == "values":
+    if target is None or not target.has_labels:
         raise InputError("Labels name classes, but the loss compares numbers. Choose a loss for classes.")
     if isinstance(names, str):
         raise InputError(f"`labels` is {names!r}, but must be a list of names.")
@@ -112,7 +112,7 @@ def learn(array: np.ndarray, target: Target) -> list[str]:
 def encode(array: np.ndarray, names: Sequence[str] | None, target: Target) -> np.ndarray:
     """Class numbers for labels. Numbers are class numbers already, unless the names are numbers too."""
     if names is None:
-        if holds_text(array) and target.kind != "values":
+        if holds_text(array) and target.has_labels:
             raise InputError(
                 f"{target.name!r} holds text. Pass labels=[...] to the Trainer, so that each has a number."
             )

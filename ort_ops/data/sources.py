@@ -41,9 +41,17 @@ class Batching:
     size: int
     shuffle: bool = False
     drop_last: bool = False
+    augment: bool = False
 
     def in_order(self) -> Batching:
-        return replace(self, shuffle=False, drop_last=False)
+        return replace(self, shuffle=False, drop_last=False, augment=False)
+
+
+class Openable(ABC):
+    """Data that makes its own source."""
+
+    @abstractmethod
+    def _open(self, inputs: Inputs, conventions: Conventions) -> Source: ...
 
 
 class Source(ABC):
@@ -100,12 +108,15 @@ class Rows(Source):
         return [len(self.rows), batching.size, int(batching.shuffle)]
 
     def batches(self, batching: Batching, epoch: int, skip: int = 0) -> Batches:
+        for chosen in self._choices(batching, epoch, skip):
+            yield self._take(chosen), chosen
+
+    def _choices(self, batching: Batching, epoch: int, skip: int) -> Iterator[np.ndarray]:
         rows = self.rows
         if batching.shuffle:
             rows = rows[_permutation(len(rows), self.conventions.seed, _SHUFFLING, epoch)]
         for index in range(skip, self.count(batching)):
-            chosen = rows[index * batching.size : (index + 1) * batching.size]
-            yield self._take(chosen), chosen
+            yield rows[index * batching.size : (index + 1) * batching.size]
 
     def split(self, share: float) -> tuple[Rows, Rows]:
         """The rows to train on, and this share of them held out."""
@@ -168,6 +179,8 @@ class Opener:
         return training.split(share)
 
     def open(self, data: Any) -> Source:
+        if isinstance(data, Openable):
+            return data._open(self._inputs, self._conventions)
         if isinstance(data, str | os.PathLike):
             data = DataFile(data)
         if isinstance(data, DataFile):
@@ -195,7 +208,10 @@ class Opener:
 
     def _rows(self, given: Any, is_file: bool = False) -> Rows:
         named = self._inputs.by_name(given).items()
-        arrays = {name: each if isinstance(each, DiskArray) else as_array(name, each) for name, each in named}
+        arrays = {
+            name: each if isinstance(each, DiskArray) else as_array(name, each, self._inputs.ports[name].target)
+            for name, each in named
+        }
         ports = self._inputs.entries.items()
         lengths = {name: ragged_batches.count(port, arrays) for name, port in ports if arrays[name].shape}
         if len(set(lengths.values())) != 1:

@@ -1,11 +1,17 @@
 """Traces the bodies of control flow, and infers what If, Loop and Scan give."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import onnx
 
 from ort_ops.ir import contents, dims, dtypes, type_protos
 from ort_ops.ir.value import Body, Node, Value
+
+if TYPE_CHECKING:
+    from ort_ops.ir.graph import Graph
 
 # A body before it is traced: a function from the body's inputs to its outputs.
 Tracer = Callable[..., Sequence[Value]]
@@ -112,29 +118,42 @@ def _sequence_map(node: Node, tracers: Mapping[str, Tracer]) -> None:
 TRACED = {"If": _if, "Loop": _loop, "Scan": _scan, "SequenceMap": _sequence_map}
 
 
-def inline(body: Body, inputs: Sequence[Value], replaced: Mapping[Value, Value] | None = None) -> list[Value]:
-    """Add a copy of the body's nodes to the current scope; `replaced` stands in for captured values."""
-    copies: dict[Value | None, Value] = {**(replaced or {}), **dict(zip(body.inputs, inputs, strict=True))}  # type: ignore[dict-item]
+def inline(
+    body: Body, inputs: Sequence[Value], replaced: Mapping[Any, Any] | None = None, g: Graph | None = None
+) -> list[Value]:
+    """Add a copy of the body's nodes to the current scope, or to `g`'s. `replaced` stands in for captured values."""
+    copies: dict[Any, Any] = {**(replaced or {}), **dict(zip(body.inputs, inputs, strict=True))}
+    for node in body.nodes:
+        twin = copied(g or node.builder, node, [copies.get(value, value) for value in node.inputs], copies)
+        copies.update(zip(node.outputs, twin.outputs, strict=True))
+    return [copies.get(value, value) for value in body.outputs]
+
+
+def copied(
+    g: Graph,
+    node: Node,
+    inputs: Sequence[Value | None],
+    stand_ins: Mapping[Any, Any],
+    changes: Mapping[str, Any] | None = None,
+) -> Node:
+    """The node again in `g`, with changes to its attributes. `stand_ins` serve whatever else it reads."""
 
     def tracer(inner: Body) -> Tracer:
-        outer = {value: copies[value] for value in inner.captured if value in copies}
-        return lambda *arguments: inline(inner, arguments, outer)
+        outer = {value: stand_ins[value] for value in inner.captured if value in stand_ins}
+        return lambda *arguments: inline(inner, arguments, outer, g)
 
-    for node in body.nodes:
-        attributes = {**node.attributes, **{name: tracer(inner) for name, inner in node.bodies.items()}}
-        operands = [copies.get(value, value) for value in node.inputs]
-        if node.aliased:
-            results = [copies.get(value, value) for value in node.aliased]
-            copy = node.builder.alias(node.op_type, node.domain, operands, attributes, node.name, results)
-        else:
-            copy = node.builder.node(
-                node.op_type, operands, attributes, len(node.outputs), domain=node.domain, name=node.name, strict=False
-            )
-        copy.blank, copy.is_imported = node.blank, node.is_imported
-        for old, new in zip(node.outputs, copy.outputs, strict=True):
-            fill_gaps(new, old)
-            copies[old] = new
-    return [copies.get(value, value) for value in body.outputs]
+    attributes = {**node.attributes, **{name: tracer(inner) for name, inner in node.bodies.items()}, **(changes or {})}
+    if node.aliased:
+        results = [stand_ins.get(value, value) for value in node.aliased]
+        twin = g.alias(node.op_type, node.domain, list(inputs), attributes, node.name, results)
+    else:
+        twin = g.node(
+            node.op_type, inputs, attributes, len(node.outputs), domain=node.domain, name=node.name, strict=False
+        )
+    twin.blank, twin.is_imported, twin.metadata = node.blank, node.is_imported, node.metadata
+    for old, new in zip(node.outputs, twin.outputs, strict=True):
+        fill_gaps(new, old)
+    return twin
 
 
 def fill_gaps(value: Value, hint: Value) -> None:

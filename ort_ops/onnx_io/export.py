@@ -2,7 +2,9 @@
 
 import copy
 import hashlib
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,7 +13,7 @@ import onnxruntime as ort
 
 from ort_ops.errors import ModelError
 from ort_ops.ir import Body, Graph, Node, Operator, Symbol, Value, live_nodes, schemas, type_protos
-from ort_ops.onnx_io import overloads
+from ort_ops.onnx_io import files, overloads
 
 OLDEST_IR_VERSION = 10  # the first with function overloads
 WEIGHT_MARK = "ort_ops.weight"  # tensor metadata: this initializer is a weight, whatever it looks like
@@ -198,3 +200,16 @@ def evaluate(builder: Graph, feeds: Mapping[Value, np.ndarray], outputs: Sequenc
     model = onnx_ir.serde.serialize_model(onnx_ir.Model(graph, ir_version=OLDEST_IR_VERSION)).SerializeToString()
     session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
     return session.run(None, {writer.written[value].name: array for value, array in feeds.items()})
+
+
+def run(builder: Graph, outputs: Mapping[str, Value], batches: Iterable[Mapping[str, np.ndarray]]) -> list[list[Any]]:
+    """Run a whole graph on the CPU, for each of some batches. Raises ModelError with whatever goes wrong."""
+    options = ort.SessionOptions()
+    options.log_severity_level, options.graph_optimization_level = 4, ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    with tempfile.TemporaryDirectory(prefix="ort-ops-", ignore_cleanup_errors=True) as folder:
+        files.save(to_model(builder, outputs), path := f"{folder}/model.onnx")
+        try:
+            session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
+            return [session.run(None, dict(batch)) for batch in batches]
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise ModelError(str(error).strip()) from None

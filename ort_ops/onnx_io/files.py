@@ -13,7 +13,7 @@ import onnx_ir
 from google.protobuf.message import DecodeError
 
 from ort_ops.errors import ModelError
-from ort_ops.onnx_io import validation
+from ort_ops.onnx_io import maps, validation
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 Destination = str | os.PathLike[str]
@@ -44,18 +44,13 @@ def load(source: ModelSource) -> onnx_ir.Model:
         raise ModelError(f"{label} is empty or truncated: it has no graph or no opset. Download or export it again.")
     validation.check(proto, label)
     try:
-        model = onnx_ir.serde.deserialize_model(proto)
+        model = onnx_ir.serde.deserialize_model(maps.without_types(proto))
     except onnx_ir.serde.SerdeError as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         if not isinstance(cause, NotImplementedError):
             raise ModelError(f"{label} is not a valid ONNX model: {cause}") from None
-        if any(node.op_type == "ZipMap" for node in proto.graph.node):
-            raise ModelError(
-                f"{label} gives its probabilities as maps, through ZipMap, and ort-ops reads no maps. "
-                'Export it with options={"zipmap": False}.'
-            ) from None
         raise ModelError(f"{label} has a map or a sparse tensor, which ort-ops does not read. Use tensors.") from None
     _locate_external_data(model, label, folder, real_folder)
     return model
@@ -198,6 +193,7 @@ def to_proto(model: onnx_ir.Model) -> onnx.ModelProto:
     if (size := weight_bytes(model)) > LARGEST_PROTO:
         raise ModelError(f"The weights take {size / 1e9:.1f} GB, more than a ModelProto can hold. Pass path= instead.")
     proto = onnx_ir.serde.serialize_model(model)
+    maps.restore_types(proto)
     if external_tensors(model):
         _embed_weights(model.graph, proto.graph)
     return proto
@@ -235,6 +231,9 @@ def save(model: onnx_ir.Model, path: Destination) -> None:
             onnx_ir.save(
                 model, staged, "protobuf", external_data=external_data, size_threshold_bytes=_SMALL_TENSOR_BYTES
             )
+            if maps.are_in(model):
+                maps.restore_types(proto := onnx.load(staged, "protobuf", load_external_data=False))
+                staged.write_bytes(proto.SerializeToString())
             for name in (data_name, target.name):
                 if Path(scratch, name).exists():
                     os.replace(Path(scratch, name), target.with_name(name))

@@ -10,6 +10,7 @@ from ort_ops.errors import ModelError, nearest
 from ort_ops.ir import Node, Symbol, Value, dims
 from ort_ops.ir.graph import OLDEST_OPSET
 from ort_ops.ir.operator import DOMAINS
+from ort_ops.onnx_io import maps
 from ort_ops.onnx_io.export import to_model
 from ort_ops.onnx_io.importer import Importer, declared
 from ort_ops.passes.globs import layer_of
@@ -87,13 +88,18 @@ def _take_stated_size(reshaped: Value, stated: onnx_ir.Shape | None) -> None:
 
 
 def import_model(
-    model: onnx_ir.Model, rewrite: Callable[[Node], Sequence[Value]] = lambda node: node.outputs
+    model: onnx_ir.Model,
+    rewrite: Callable[[Node], Sequence[Value]] = lambda node: node.outputs,
+    drops_maps: bool = False,
 ) -> Program:
     """Replay a model into a builder, which may reorder the model's nodes but changes nothing else in it.
 
     Afterwards the opset is 18 or newer, local functions are inlined, every initializer is in the main
-    graph, our operators are checked, and shapes are inferred afresh from the inputs' alone.
+    graph, our operators are checked, and shapes are inferred afresh from the inputs' alone. With `drops_maps`,
+    the matrix that a ZipMap reads stands for its output.
     """
+    if maps.are_in(model) and not drops_maps:
+        raise ModelError(f"The model {maps.REFUSAL}")
     opsets = {"" if domain == "ai.onnx" else domain: version for domain, version in model.opset_imports.items()}
     for domain in DOMAINS:
         if opsets.get(domain, 1) != 1:
@@ -118,7 +124,10 @@ def import_model(
                 value.shape = stated
     for node in graph:
         g.layer = layer_of(node.name, node.op_type, node.metadata_props)
-        importer.add(node)
+        if drops_maps and node.op_type == "ZipMap":
+            importer.values[node.outputs[0]] = importer.read(node.inputs[0])
+        else:
+            importer.add(node)
         for output in node.outputs:
             if output.name and (result := importer.values.get(output)) is not None:
                 if node.op_type == "Reshape":

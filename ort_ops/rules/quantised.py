@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ort_ops.autodiff.engine import crosses_rounding
 from ort_ops.errors import GradientError
 from ort_ops.ir import Gradients, Node, Value, dtypes, idioms, rule
 from ort_ops.ir.handled import refusal
@@ -14,8 +15,11 @@ from ort_ops.rules.indexing import ungather
 @rule("DequantizeLinear")
 def dequantize_linear(node: Node, dy: Value) -> Gradients:
     g, scale, axis = node.builder, node.input(1), node.attribute("axis")
-    if node.wanted[0]:
+    if node.wanted[0] and not crosses_rounding():
         raise GradientError("its input is quantised, and so has no gradient")
+    if node.wanted[0]:
+        ones = idioms.full(shape_of(dy), 1, dy).astype(dtypes.DataType.INT8)
+        return [dy * g.node("DequantizeLinear", [ones, scale], node.attributes).output]
     levels = g.node("DequantizeLinear", [node.input(0), idioms.ones_like(scale), node.optional(2)], node.attributes)
     terms = (dy * levels.output).astype(scale)
     if block := node.attribute("block_size"):

@@ -49,12 +49,12 @@ class Draft:
             self.g.input(name, array.dtype, array.shape)
         self.state |= first
 
-    def hold_as_state(self, weights: Sequence[Value]) -> None:
+    def hold_as_state(self, weights: Sequence[Value], prefix: str = WEIGHT) -> None:
         """Turn initializers into inputs `weight/<name>`. Half types get a float32 master, lest updates round away."""
         g, stand_ins = self.g, {}
         later, g.nodes = g.nodes, []
         for value in weights:
-            name, array = f"{WEIGHT}{value.name}", g.initializers.pop(value).numpy()
+            name, array = f"{prefix}{value.name}", g.initializers.pop(value).numpy()
             self.add_state({name: array.astype(np.float32) if value.dtype in dtypes.HALVES else array})
             g.inputs.pop(str(value.name), None)
             value.name = value.known = None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from ort_ops.errors import ModelError
 from ort_ops.target import Target
@@ -13,6 +14,7 @@ FORMAT_VERSION = 1
 WEIGHT, STATE, NEXT = "weight/", "state/", "next/"
 STEP, UPDATES = f"{STATE}step", f"{STATE}updates"
 LEARNING_RATE, SCHEDULE_STEPS = f"{STATE}learning_rate", f"{STATE}schedule_steps"
+AVERAGE = f"{STATE}average/"
 ACCUMULATED, COUNTED = f"{STATE}accumulated", f"{STATE}counted"
 LOSS_SCALE, STEPS_AT_SCALE = f"{STATE}loss_scale", f"{STATE}steps_at_scale"
 _VERSION_KEY, _DESCRIPTION_KEY = "ort_ops.format_version", "ort_ops.step"
@@ -37,6 +39,9 @@ class Description:
     batches_per_update: int = 1
     precision: str = "float32"
     ends_at_zero: bool = False  # whether a schedule takes the rate to 0
+    adaptation: dict[str, Any] = field(default_factory=dict)  # the fields of an Adaptation
+    schedules: list[dict[str, Any]] | None = None  # each one's class and fields; None if they were not noted
+    batch_obstacle: str | None = None  # why the batch is fixed at one row
 
     def to_metadata(self) -> dict[str, str]:
         return {_VERSION_KEY: str(FORMAT_VERSION), _DESCRIPTION_KEY: json.dumps(asdict(self), default=int)}

@@ -1,6 +1,5 @@
 """What a loss sees while it adds itself to a graph, and what it leaves behind."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -55,7 +54,8 @@ class Objective:
     def output(self, name: str | None) -> Value:
         """One of the model's outputs, or any other named value."""
         outputs, named = self.program.outputs, self.program.builder.named
-        name = next(each for each in (name, self.default_output, *outputs, "") if each is not None)
+        floats = [each for each, value in outputs.items() if not dtypes.is_exact(value.dtype)]  # a label may come first
+        name = next(each for each in (name, self.default_output, *floats, *outputs, "") if each is not None)
         name = name if name in outputs or name in named or RELEASED + name not in named else RELEASED + name
         if name not in outputs and name not in named:
             raise ModelError(
@@ -64,9 +64,11 @@ class Objective:
             )
         return outputs[name] if name in outputs else named[name]
 
-    def scores(self, name: str | None, *, logits: bool = False) -> Value:
-        """An output that a named loss can work on."""
+    def scores(self, name: str | None, *, is_binary: bool = False) -> Value:
+        """The output as a named loss needs it. A yes or no may need the margin behind a classifier's two columns."""
         value = self.output(name)
+        if is_binary and name is None is self.default_output and value is not next(iter(self.program.outputs.values())):
+            value = probabilities.decision_function(value)
         if value.dtype not in dtypes.FLOATS or value.container is not None:
             raise ModelError(
                 f"The loss reads {value.name!r}, which is {dtypes.show(value.dtype)}, but needs a float tensor. "
@@ -77,14 +79,6 @@ class Objective:
             raise ModelError(
                 f"The loss reads {value.name!r}, which {found}, but needs [rows, ...]. "
                 "Declare its shape, or give no loss (loss=None) if it is the loss."
-            )
-        if logits and probabilities.are_probabilities(value):
-            source = probabilities.logits_behind(value)
-            advice = "Export the model without its last Softmax or Sigmoid."
-            warnings.warn(
-                f"The loss takes logits, but {value.name!r} holds probabilities. "
-                + (advice if source is None or source.name is None else f"Pass output={source.name!r}."),
-                stacklevel=2,
             )
         return value
 

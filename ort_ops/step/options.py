@@ -16,6 +16,7 @@ from ort_ops.step import losses
 from ort_ops.step.optimisers import chain
 
 BATCH_NORM_MODES = ("auto", "train", "frozen")
+_USUAL_WINDOW, _LONGEST_WINDOW = 16, 256
 
 
 @dataclass
@@ -34,6 +35,9 @@ class Options:
     tie: bool | Iterable[Sequence[str]] | None = None
     precision: str = "float32"
     recompute: bool = False
+    qat: bool = False
+    carry: Mapping[str, str] | None = None
+    window: int | None = None
 
     def __post_init__(self) -> None:
         self.loss, self.optimizer = losses.resolve(self.loss), chain.resolve(self.optimizer, self.lr)
@@ -47,8 +51,21 @@ class Options:
             raise InputError(f"batch_norm is {self.batch_norm!r}, but must be 'auto', 'train' or 'frozen'.")
         if self.precision not in PRECISIONS:
             raise InputError(f"precision is {self.precision!r}, but must be one of {', '.join(map(repr, PRECISIONS))}.")
-        if not isinstance(self.recompute, bool):
-            raise InputError(f"recompute is {self.recompute!r}, but must be True or False.")
+        for name in ("recompute", "qat"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} is {getattr(self, name)!r}, but must be True or False.")
+        if self.qat and self.lora is not None:
+            raise InputError("`qat` trains the integer weights themselves, and `lora` leaves them alone. Choose one.")
+        if self.carry is not None and not (isinstance(self.carry, Mapping) and self.carry):
+            raise InputError(f"carry is {self.carry!r}, but must be a dict from each state's input to its output.")
+        if self.window is not None and not self.carry:
+            raise InputError("`window` is for a model with state. Name that with `carry`.")
+        if self.carry:
+            self.window = arguments.whole("window", _USUAL_WINDOW if self.window is None else self.window, 1)
+            if self.window > _LONGEST_WINDOW:
+                raise InputError(
+                    f"window is {self.window}, but the limit is {_LONGEST_WINDOW}. The state goes on beyond it."
+                )
         if not isinstance(self.dropout, bool):
             raise InputError(f"dropout is {self.dropout!r}, but must be True or False: the ratios are the model's own.")
 

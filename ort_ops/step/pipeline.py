@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir
 
 from ort_ops.ir.inspection import run_passes
 from ort_ops.ir.redundancy import eliminate_common_subexpressions
+from ort_ops.passes.adapt import Adaptation, adapt
 from ort_ops.passes.canonicalise.gradients import canonicalise_gradients
 from ort_ops.passes.canonicalise.variadic import split_variadic
-from ort_ops.passes.program import import_model
 from ort_ops.passes.recognise import recognise
 from ort_ops.passes.schedule.autocast import allow_tf32, autocast
 from ort_ops.passes.schedule.batched_copies import batch_copies
@@ -21,7 +22,7 @@ from ort_ops.passes.schedule.shape_sources import read_shapes_early
 from ort_ops.step import backward, forward, status, update
 from ort_ops.step.draft import Draft
 from ort_ops.step.graph import StepGraph
-from ort_ops.step.layout import WEIGHT, Description
+from ort_ops.step.layout import AVERAGE, WEIGHT, Description
 from ort_ops.step.options import Options
 from ort_ops.step.plan import Plan
 from ort_ops.target import Target
@@ -57,41 +58,45 @@ def build_step(plan: Plan, options: Options, passes: Pipeline = STEP_PASSES) -> 
     return StepGraph.of(plan.program, draft.outputs, draft.description), draft.state
 
 
-def build_evaluation(
-    model: onnx_ir.Model, options: Options, state: Collection[str], live_norms: bool = False
-) -> StepGraph:
-    """The loss in inference mode, on the step's weights. `live_norms` leaves BatchNormalization as the step has it."""
-    draft = _in_inference_mode(
-        model, options, state, live_norms, {"loss": forward.add_loss, "roots": forward.keep_for_evaluation}
-    )
-    return _with_status(draft, draft.objective.targets)
+@dataclass(frozen=True)
+class Inference:
+    """Builds the graphs that run a model in inference mode, on the weights of a step with these inputs."""
 
+    model: onnx_ir.Model
+    adaptation: Adaptation
+    state: Collection[str]
 
-def build_prediction(model: onnx_ir.Model, options: Options, state: Collection[str]) -> StepGraph:
-    """The model's own outputs in inference mode, on the step's weights, as `output/<name>`."""
-    draft = _in_inference_mode(model, options, state, False, {"roots": forward.keep_for_prediction})
-    return _with_status(draft, [])
+    def evaluation(self, options: Options, live_norms: bool = False) -> StepGraph:
+        """The loss. `live_norms` leaves BatchNormalization as the step has it."""
+        draft = self._draft(options, {"loss": forward.add_loss, "roots": forward.keep_for_evaluation}, live_norms)
+        return _with_status(draft, draft.objective.targets)
+
+    def prediction(self, averaged: bool = True) -> StepGraph:
+        """The model's own outputs, as `output/<name>`. `averaged` takes the weights' moving average, if any."""
+        return _with_status(self._draft(Options(None), {"roots": forward.keep_for_prediction}, False, averaged), [])
+
+    def _draft(self, options: Options, ending: Pipeline, live_norms: bool, averaged: bool = True) -> Draft:
+        draft = Draft(Plan(self.model, adapt(self.model, self.adaptation), [], []), options)
+        g = draft.g
+
+        def share_weights(draft: Draft) -> None:
+            for prefix in (AVERAGE, WEIGHT) if averaged else (WEIGHT,):
+                draft.hold_as_state([v for v in g.initializers if f"{prefix}{v.name}" in self.state], prefix)
+
+        passes: Pipeline = {
+            "inference-mode": lambda draft: forward.enter_inference_mode(draft, self.state if live_norms else ()),
+            **ending,
+            "weights": share_weights,
+            "cse": lambda draft: eliminate_common_subexpressions(g),
+            "variadic": lambda draft: split_variadic(g),
+        }
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # building the step gave them already
+            run_passes(passes, draft, g)
+        return draft
 
 
 def _with_status(draft: Draft, targets: list[Target]) -> StepGraph:
     description = Description(*draft.settle_batch(), targets, [], [c.message for c in draft.checks])
     outputs = {"status": status.combine(draft.g, draft.checks), **draft.outputs}
     return StepGraph.of(draft.plan.program, outputs, description)
-
-
-def _in_inference_mode(
-    model: onnx_ir.Model, options: Options, state: Collection[str], live_norms: bool, ending: Pipeline
-) -> Draft:
-    draft = Draft(Plan(model, import_model(model), [], []), options)
-    g = draft.g
-    passes: Pipeline = {
-        "inference-mode": lambda draft: forward.enter_inference_mode(draft, state if live_norms else ()),
-        **ending,
-        "weights": lambda draft: draft.hold_as_state([v for v in g.initializers if f"{WEIGHT}{v.name}" in state]),
-        "cse": lambda draft: eliminate_common_subexpressions(g),
-        "variadic": lambda draft: split_variadic(g),
-    }
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # building the step gave them already
-        run_passes(passes, draft, g)
-    return draft

@@ -2,23 +2,24 @@
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx
 import onnx_ir
 from onnx_ir.passes import common as ir_passes
 
-from ort_ops.errors import ModelError, some
-from ort_ops.ir import Node, all_nodes, dtypes, schemas
+from ort_ops.errors import Error, ModelError, some
+from ort_ops.ir import Node, Value, all_nodes, dtypes, schemas
 from ort_ops.ir.operator import DOMAINS
 from ort_ops.ir.table import RULES
 from ort_ops.onnx_io import files, writing
 from ort_ops.passes import globs
+from ort_ops.passes.adapt import Adaptation, adapt, batch_axis, streams
 from ort_ops.passes.model import edits, lora, sharing, subgraph_weights
 from ort_ops.passes.model.head import HEAD_MARK
 from ort_ops.passes.model.inference_mode import to_inference_mode
 from ort_ops.passes.model.weights import Initializer, survey
-from ort_ops.passes.program import Program, import_model
+from ort_ops.passes.program import Program
 from ort_ops.step import layout
 from ort_ops.step.options import Options
 from ort_ops.step.remedies import remedy
@@ -34,6 +35,8 @@ class Plan:
     batch_norms: list[Node] = field(default_factory=list)  # those that use the batch's statistics
     warnings: list[str] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)  # the files that the model was read from
+    adaptation: Adaptation = field(default_factory=Adaptation)  # from `model` to `program`
+    batch_obstacle: str | None = None  # why a model that takes one row still does
 
     def warn(self) -> None:
         for warning in self.warnings:
@@ -43,13 +46,44 @@ class Plan:
 def make_plan(source: files.ModelSource, options: Options) -> Plan:
     model = _load(source, inline=options.lora is not None)
     if options.lora is not None and not lora.takes_adapters(model):
-        raise ModelError(f"`lora` needs a MatMul or Gemm with a stored matrix, and there is none. {remedy(model)}")
+        raise ModelError(f"`lora` needs a MatMul, Gemm or Conv with stored weights, and there is none. {remedy(model)}")
     adapters = lora.add_adapters(model, options.lora, options.seed) if isinstance(options.lora, lora.LoRA) else []
-    plan = _surveyed(model, adapters)
+    plan = _surveyed(model, adapters, options)
     if _mend_sharing(plan, options):
-        plan = _surveyed(model, adapters)
+        plan = _surveyed(model, adapters, options)
     _choose(plan, options)
     plan.warnings, plan.sources = list(_warnings(plan, options)), writing.files_of(source, model)
+    program, carry = plan.program, options.carry or {}
+    if carry:
+        streams.check_names(program, carry)
+        return _batched(plan, options, streams.holds_one_recording(program, carry))
+    read = [program.builder.named[options.output]] if options.output in program.builder.named else []
+    try:
+        return _batched(plan, options, True) if batch_axis.takes_one_row(program, read) else plan
+    except ModelError as error:
+        return replace(plan, batch_obstacle=str(error))
+
+
+def plan_with_batch_axis(model: onnx_ir.Model, adapters: list[lora.Adapter], options: Options) -> Plan:
+    """For a plan's model, once the data has shown that its inputs are single examples."""
+    return _batched(_surveyed(model, adapters, options), options, True)
+
+
+def _batched(plan: Plan, options: Options, adds_axis: bool) -> Plan:
+    program = plan.program
+    if adds_axis:
+        try:
+            batch_axis.check_row_by_row(plan.program, program := batch_axis.with_batch_axis(plan.program))
+        except Error as error:
+            raise ModelError(f"The model cannot be made to take batches: {str(error).rstrip('.')[:400]}.") from None
+    carry, window = dict(options.carry or {}), options.window or 0
+    program = streams.unrolled(program, carry, window) if carry else program
+    # Layers keep their names, but the new nodes between them would hide what each weight is for.
+    entries = {entry.name: entry for entry in plan.initializers}
+    found = [replace(entries[e.name], value=e.value) if e.name in entries else e for e in survey(program.builder)]
+    adaptation = Adaptation(options.qat, adds_axis, carry, window)
+    plan = replace(plan, program=program, initializers=found, adaptation=adaptation)
+    _choose(plan, options)
     return plan
 
 
@@ -102,9 +136,9 @@ def _lift_constants(model: onnx_ir.Model) -> None:
             editor.materialise(node, tensor)
 
 
-def _surveyed(model: onnx_ir.Model, adapters: list[lora.Adapter]) -> Plan:
-    program = import_model(model)
-    return Plan(model, program, adapters, survey(program.builder, model))
+def _surveyed(model: onnx_ir.Model, adapters: list[lora.Adapter], options: Options) -> Plan:
+    program = adapt(model, adaptation := Adaptation(options.qat))
+    return Plan(model, program, adapters, survey(program.builder, model), adaptation=adaptation)
 
 
 def _weights(plan: Plan) -> list[Initializer]:
@@ -127,6 +161,12 @@ def _mend_sharing(plan: Plan, options: Options) -> bool:
     sharing.split(plan.model, [entry.name for entry in merged])
     sharing.tie(plan.model, twins)
     return True
+
+
+def _unviewed(value: Value | None) -> Value | None:
+    while value is not None and value.producer is not None and value.producer.traits.rearranges:
+        value = value.producer.input(0)
+    return value
 
 
 def _choose(plan: Plan, options: Options) -> None:
@@ -160,7 +200,7 @@ def _choose(plan: Plan, options: Options) -> None:
             return False
         if options.batch_norm == "train":
             return True
-        own = [entry for entry in _weights(plan) if any(user is node for user, _ in entry.uses)]
+        own = [entry for entry in _weights(plan) if entry.value in map(_unviewed, node.inputs[1:3])]
         whole_model_trains = options.trainable is None and not plan.adapters
         return node not in frozen and (any(entry in plan.trained for entry in own) if own else whole_model_trains)
 

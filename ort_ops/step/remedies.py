@@ -11,20 +11,19 @@ def remedy(model: onnx_ir.Model) -> str:
     """Advice that will work for this model."""
     nodes = list(edits.all_nodes(model))
     kinds = {node.op_type for node in nodes}
-    integer = sorted(kind for kind in kinds if kind.startswith("QLinear") or kind == "QGemm")
-    if integer:
-        return (
-            f"{integer[0]} works on integers, and takes neither gradients nor adapters. Train the float model and "
-            f"quantise it again, or {_NEW_HEAD}."
-        )
-    if lora.takes_adapters(model) and any("Quantize" in kind or kind == "MatMulNBits" for kind in kinds):
+    has_adapters = lora.takes_adapters(model) and any("Quantize" in kind or kind == "MatMulNBits" for kind in kinds)
+    is_static = any(kind.startswith("QLinear") or kind in ("QGemm", "DequantizeLinear") for kind in kinds)
+    if is_static and not any(kind.startswith("DynamicQuantize") for kind in kinds):
+        adapters = ", or adapters with `lora` (--lora)" * has_adapters
+        return f"Train its integer weights with qat=True (--qat){adapters}, or {_NEW_HEAD}."
+    if has_adapters:
         return f"Train adapters with `lora` (--lora) on the quantised model, or {_NEW_HEAD}, or use the float model."
     if any("Quantize" in kind for kind in kinds):
         return f"Train the float model and quantise it again, or {_NEW_HEAD}."
     for node in nodes:
         if node.domain == "ai.onnx.ml" and node.op_type.endswith(("Classifier", "Regressor", "Ensemble")):
             return (
-                f"{node.op_type} keeps its numbers in attributes, which cannot train. Export a model that has "
-                "initializers, such as scikit-learn's MLPClassifier, or write it with ort_ops.Builder."
+                f"{node.op_type} keeps its numbers in attributes, which cannot train. Linear models can, "
+                "and those that have initializers, such as scikit-learn's MLPClassifier."
             )
     return "Leave `lora` out if it is given, or name a constant in `trainable` to train it all the same."

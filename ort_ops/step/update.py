@@ -1,7 +1,7 @@
 """The end of a step: judges the batch, and gives the next state."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ort_ops.ragged.names import owner
 from ort_ops.step import layout, status
 from ort_ops.step.draft import Draft
 from ort_ops.step.layout import ACCUMULATED, LOSS_SCALE, NEXT, SCHEDULE_STEPS, STEP, STEPS_AT_SCALE, WEIGHT
+from ort_ops.step.optimisers.chain import Chain
 from ort_ops.step.optimisers.link import Changes, Update, summed
 
 _BAD_LOSS = "The loss is {found:g}. Look for NaN or infinity in the batch, or lower the learning rate."
@@ -42,7 +43,8 @@ def row_counts(g: Graph, batch: Sequence[str]) -> list[Value]:
 
 def add_update(draft: Draft) -> None:
     """The weights become state, and the graph gets its outputs: the loss, the status and the next state."""
-    g, chain, gradients = draft.g, draft.options.optimizer, summed([part.gradients for part in draft.parts])
+    g, gradients = draft.g, summed([part.gradients for part in draft.parts])
+    chain = draft.options.optimizer.for_weights(draft.plan.initializers)
     statistics = {f"{WEIGHT}{value.name}": moved for value, moved in draft.statistics.items()}
     earlier, draft.state = draft.state, {}  # a step file has its outputs in the order that follows
     draft.hold_as_state([*(entry.value for entry in draft.plan.trained if entry.name in gradients), *draft.statistics])
@@ -50,20 +52,21 @@ def add_update(draft: Draft) -> None:
     draft.add_state(chain.initial_state({name: draft.state[WEIGHT + name] for name in gradients}, draft.parts))
     draft.state |= earlier
     batch, unused = draft.settle_batch()
-    verdict, changes = _advance(draft, batch, gradients, statistics)
+    verdict, changes = _advance(draft, chain, batch, gradients, statistics)
     after = {NEXT + name: changes.get(name, g.inputs[name]) for name in draft.state}
     draft.outputs = {"loss": draft.loss, "status": verdict, **after}
     g.roots = {*draft.outputs.values(), *draft.gradients}
     targets, messages = draft.objective.targets, [check.message for check in draft.checks]
     settings = chain.batches_per_update, draft.options.precision, chain.ends_at_zero
-    draft.description = layout.Description(batch, unused, targets, list(gradients), messages, *settings)
+    notes = asdict(draft.plan.adaptation), chain.schedules, draft.plan.batch_obstacle
+    draft.description = layout.Description(batch, unused, targets, list(gradients), messages, *settings, *notes)
 
 
 def _advance(
-    draft: Draft, batch: Sequence[str], gradients: Mapping[str, Value], statistics: Changes
+    draft: Draft, chain: Chain, batch: Sequence[str], gradients: Mapping[str, Value], statistics: Changes
 ) -> tuple[Value, Changes]:
     """Adds the last checks. Returns the status, and the changes, which a bad status holds back."""
-    g, chain, checks, loss = draft.g, draft.options.optimizer, draft.checks, draft.loss
+    g, checks, loss = draft.g, draft.checks, draft.loss
     state, is_scaled = {name: g.inputs[name] for name in draft.state}, LOSS_SCALE in draft.state
     if SCHEDULE_STEPS in state:
         length = state[SCHEDULE_STEPS].reshape(1)

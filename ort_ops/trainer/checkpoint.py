@@ -63,7 +63,10 @@ def _prepare_folder(folder: Path) -> dict[str, Any]:
 
 def claim_folder(folder: Path, run: Run) -> None:
     """Ready a folder that will be saved to without asking again."""
-    if (manifest := _prepare_folder(folder)) and manifest.get("graphs") != f"graphs-{run.identity}":
+    if (manifest := _prepare_folder(folder)) and manifest.get("graphs") not in (
+        f"graphs-{run.identity}",
+        f"graphs-{run.former_identity}",
+    ):
         raise InputError(
             f"'{folder}' holds the checkpoint of another run. Go on from it with Trainer.load, or choose another "
             "folder, or remove it to start afresh."

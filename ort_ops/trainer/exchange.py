@@ -43,11 +43,28 @@ def checked(source: StateSource, own: Mapping[str, np.ndarray]) -> dict[str, np.
     for name in (name for name in own if name.startswith(layout.WEIGHT) or not only_weights):
         if name not in given:
             raise InputError(f"The state lacks {name!r}. {_REMEDY}")
-        array = state[name] = batches.converted(batches.as_array(name, given[name]), own[name].dtype, name)
-        if array.shape != own[name].shape:
-            raise InputError(f"{name!r} has shape {list(array.shape)}, but needs {list(own[name].shape)}. {_REMEDY}")
-        if (bad := ~np.isfinite(array) & (array != own[name])).any():
-            raise InputError(f"{name}[{bad.argmax()}] is {array.flat[bad.argmax()]}. Use an earlier state.")
+        array = state[name] = _like(own[name], given[name], name, _REMEDY)
         if name.startswith(layout.STATE) and not array.ndim and "/" not in name[len(layout.STATE) :] and array < 0:
             raise InputError(f"{name!r} is {array}, but cannot be negative.")
     return state
+
+
+def checked_weights(given: Mapping[str, Any], own: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Any of the weights, in the types of `own`."""
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"Weights are a dict of arrays by name, as `weights` gives, but this is {type(given).__name__}."
+        )
+    for name in given:
+        if name not in own:
+            raise InputError(f"{name!r} is not among the weights that this Trainer trains. {nearest(name, own)}")
+    return {name: _like(own[name], array, name, "Is it transposed?") for name, array in given.items()}
+
+
+def _like(own: np.ndarray, given: Any, name: str, remedy: str) -> np.ndarray:
+    array = batches.converted(batches.as_array(name, given), own.dtype, name)
+    if array.shape != own.shape:
+        raise InputError(f"{name!r} has shape {list(array.shape)}, but needs {list(own.shape)}. {remedy}")
+    if (bad := ~np.isfinite(array) & (array != own)).any():
+        raise InputError(f"{name}[{bad.argmax()}] is {array.flat[bad.argmax()]}. Use an earlier state.")
+    return array

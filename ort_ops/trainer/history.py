@@ -55,7 +55,7 @@ class History:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A matplotlib Figure of the losses, and of any metrics beside them. It is saved to `path` if given."""
-        metrics = [name for name in self._columns if name not in ("epoch", "step", "loss", "val_loss")]
+        metrics = [name for name in self._columns if name not in ("epoch", "step", "loss", "val_loss", "lr")]
         figure = figure_class()(figsize=(11 if metrics else 6, 4), layout="constrained")
         panels = figure.subplots(1, 1 + bool(metrics), squeeze=False)[0]
         panels[0].plot(self.steps, self.step_losses, color="C0", alpha=0.25, linewidth=0.8, label="loss of each step")

@@ -4,7 +4,7 @@ import math
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,9 @@ from ort_ops.data.sources import Batching, Source
 from ort_ops.errors import InputError
 from ort_ops.step import layout
 from ort_ops.trainer import checkpoint, interrupts, metrics
+from ort_ops.trainer.callbacks import Callback
 from ort_ops.trainer.history import summary
+from ort_ops.trainer.monitor import Monitor
 from ort_ops.trainer.step_queue import Step
 from ort_ops.trainer.stepper import Prepared, Stepper
 
@@ -41,6 +43,11 @@ class Loop:
     folder: Path | None
     save_every: int | None
     progress_bar: bool | None
+    monitor: Monitor
+    callbacks: Sequence[Callback]
+    trainer: Any  # for them
+    _is_told_to_stop: bool = False
+    _steps: int = 0  # after the batch before
     _interrupted: threading.Event = field(default_factory=threading.Event)
     _is_whole: bool = True  # whether the state and the position agree
     _latest: Mapping[str, np.ndarray] | None = None  # the feeds of a step that went well
@@ -48,10 +55,11 @@ class Loop:
     def fit(self) -> None:
         progress = self.stepper.run.progress
         self._begin()
-        steps, updates = self.stepper.steps, self.stepper.scalar(layout.UPDATES)
+        steps = self._steps = self.stepper.steps
+        updates = self.stepper.scalar(layout.UPDATES)
         try:
             with self._deferring_interrupts():
-                while progress.epoch < progress.last_epoch and not self._has_stalled():
+                while progress.epoch < progress.last_epoch and not self._has_stalled() and not self._is_told_to_stop:
                     self._epoch(progress.last_epoch)
                 self._finish()
         except KeyboardInterrupt:
@@ -64,6 +72,9 @@ class Loop:
                 save(self.stepper, folder)
                 print(f"Interrupted after step {self.stepper.steps}. Saved to '{folder}'.", file=sys.stderr)
             raise
+        finally:
+            for callback in self.callbacks:
+                callback._close()
         if self.folder is not None:
             save(self.stepper, self.folder)
         if self.stepper.steps > steps and self.stepper.scalar(layout.UPDATES) == updates and not self._waiting:
@@ -75,6 +86,11 @@ class Loop:
     def _begin(self) -> None:
         stepper, progress = self.stepper, self.stepper.run.progress
         stepper.finish()
+        measured = [name if self.validation is None else f"val_{name}" for name in ("loss", *self.chosen)]
+        if self.patience is not None:
+            self.monitor.check(["loss", *measured])
+        for callback in self.callbacks:
+            callback._check(["loss", *measured])
         if self.folder is not None:
             checkpoint.claim_folder(self.folder, stepper.run)
         order = self.data.order(self.batching)
@@ -86,7 +102,7 @@ class Loop:
             progress.batch, progress.loss_sum, progress.rows = 0, 0.0, 0
         progress.order = order
         if stepper.scalar(layout.SCHEDULE_STEPS) == 0:
-            batches = (self.data.count(self.batching) or 0) * self.epochs
+            batches = stepper.steps_for(self.data, self.batching, range(progress.epoch, progress.epoch + self.epochs))
             stepper.write(layout.SCHEDULE_STEPS, math.ceil(batches / stepper.description.batches_per_update))
         if progress.epochs_asked != self.epochs:
             progress.epochs_asked, progress.last_epoch = self.epochs, progress.epoch + self.epochs
@@ -104,16 +120,23 @@ class Loop:
             self._apply_accumulated()
         row = {"epoch": progress.epoch + 1, "step": stepper.steps, "loss": progress.loss_sum / max(progress.rows, 1)}
         row |= self._measure()
+        if (rate := stepper.rate()) is not None:
+            row.setdefault("lr", rate)
         with self._changing():
             history._rows.append(row)
             progress.epoch, progress.batch, progress.loss_sum, progress.rows = progress.epoch + 1, 0, 0.0, 0
             if self.patience is not None:
-                self._remember_if_best(row["val_loss"])
-        if self.progress_bar is not False:
-            print(f"{label}: {summary(row)}", file=sys.stderr)
+                self._remember_if_best(self.monitor.cost(row))
+            if self.progress_bar is not False:
+                print(f"{label}: {summary(row)}", file=sys.stderr)
+            self._call(lambda callback: callback.on_epoch(self.trainer, dict(row)))
         self._stop_if_asked()
         if self.folder is not None and progress.epoch < last:
             save(stepper, self.folder)
+
+    def _call(self, hook: Callable[[Callback], object]) -> None:
+        answers = list(map(hook, self.callbacks))
+        self._is_told_to_stop |= any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
 
     def _train(self, bar: tqdm) -> None:
         """The rest of the epoch. While a GPU works on one batch, the next is read and uploaded."""
@@ -125,12 +148,16 @@ class Loop:
                 if running is not None:
                     finished, running = running, None
                     self._record(*finished, bar)
+                if self._is_told_to_stop:
+                    break
                 self._is_whole = False
                 running = self.stepper.launch(prepared), prepared, rows
                 # A batch from an iterator could not be read again after a stop, so none is read ahead.
                 if rows is None or running[0].is_over:
                     finished, running = running, None
                     self._record(*finished, bar)
+                    if self._is_told_to_stop:
+                        break
         finally:
             if running is not None:
                 self._record(*running, bar)
@@ -145,16 +172,19 @@ class Loop:
                 where = f"That was batch {progress.batch} of epoch {progress.epoch + 1}"
                 if rows is not None and len(rows) <= _ROWS_SHOWN:
                     where += f", with the data's rows {', '.join(map(str, rows))} (counted from 0)"
-                raise InputError(f"{error}\n{where}; it changed nothing.") from None
+                outcome = "only its earlier windows were trained on" if step.is_partly_done else "it changed nothing"
+                raise InputError(f"{error}\n{where}; {outcome}.") from None
             progress.loss_sum, progress.rows = progress.loss_sum + loss * step.rows, progress.rows + step.rows
             if step.rows:
                 self._latest = batch.feeds
                 stepper.run.history.steps.append(stepper.steps)
                 stepper.run.history.step_losses.append(loss)
+                self._call(lambda callback: callback.on_step(self.trainer, loss))
         bar.set_postfix_str(f"loss {progress.loss_sum / max(progress.rows, 1):.4g}", refresh=False)
         bar.update()
         self._stop_if_asked()
-        if self.folder is not None and self.save_every and stepper.steps % self.save_every == 0:
+        before, self._steps = self._steps, stepper.steps
+        if self.folder is not None and self.save_every and self._steps // self.save_every > before // self.save_every:
             save(stepper, self.folder)
 
     @property
@@ -210,8 +240,7 @@ class Loop:
             self._apply_accumulated()
         with self._changing():
             if self.patience is not None and progress.epochs_since_best and run.best:
-                for name, array in run.best.items():
-                    self.stepper.write(layout.WEIGHT + name, array)
+                self.stepper.set_weights(run.best)
                 if self.progress_bar is not False:
                     print(
                         f"Kept the best weights, of epoch {progress.epoch - progress.epochs_since_best}.",

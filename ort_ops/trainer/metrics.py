@@ -1,7 +1,7 @@
 """The loss and metrics over a whole data set, in inference mode."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,34 +11,14 @@ from ort_ops.errors import InputError, nearest
 from ort_ops.ragged import levels
 from ort_ops.ragged.tensor import with_levels
 from ort_ops.target import Target
+from ort_ops.trainer import scores
+from ort_ops.trainer.scores import Metric
 from ort_ops.trainer.stepper import Stepper
 
 Function = Callable[[Any, Any], float]
 Metrics = str | Function | Sequence[str | Function] | Mapping[str, str | Function]
-
-
-def _hits(output: np.ndarray, labels: np.ndarray, target: Target) -> np.ndarray:
-    hits = output.argmax(target.axis) == labels if target.kind == "classes" else (output > 0) == (labels > 0.5)
-    return hits if target.ignore_index is None else hits[labels != target.ignore_index]
-
-
-def _errors(output: np.ndarray, expected: np.ndarray, target: Target) -> np.ndarray:
-    if output.shape != expected.shape:
-        raise InputError(f"mae and rmse need {target.name!r} in the shape of {target.output!r}. Pass a function.")
-    return np.abs(output.astype(np.float64) - expected)
-
-
-@dataclass(frozen=True)
-class _Mean:
-    """A metric that needs no more than a running sum."""
-
-    for_classes: bool
-    elements: Callable[[np.ndarray, np.ndarray, Target], np.ndarray]
-    power: int = 1
-
-
-NAMED = {"accuracy": _Mean(True, _hits), "mae": _Mean(False, _errors), "rmse": _Mean(False, _errors, 2)}
-Chosen = dict[str, tuple[int, _Mean | Function]]  # by name: which target, and how
+Chosen = dict[str, tuple[int, Metric | Function]]  # by name: which target, and how
+_LOSS, _PAIRS, _LEVELS = range(3)  # keys among the metrics' notes
 
 
 def choose(metrics: Metrics, targets: Sequence[Target]) -> Chosen:
@@ -55,47 +35,49 @@ def choose(metrics: Metrics, targets: Sequence[Target]) -> Chosen:
         if callable(metric) and targets:
             chosen[name] = (0, metric)
             continue
-        if not callable(metric) and metric not in NAMED:
-            raise InputError(f"There is no metric {metric!r}. {nearest(metric, NAMED)} A function will do too.")
-        suited = [i for i, each in enumerate(targets) if NAMED[str(metric)].for_classes == (each.kind != "values")]
-        if not suited:
+        named = scores.find(metric)
+        if not callable(metric) and named is None:
+            raise InputError(f"There is no metric {metric!r}. {nearest(metric, scores.NAMED)} A function will do too.")
+        suited = [i for i, each in enumerate(targets) if named is not None and each.kind in named.kinds]
+        if named is None or not suited:
             raise InputError(f"The metric {name!r} suits no target of this loss. Choose another, or pass a function.")
         for index in suited:
-            chosen[name if len(suited) == 1 else f"{name}/{targets[index].name}"] = (index, NAMED[str(metric)])
+            chosen[name if len(suited) == 1 else f"{name}/{targets[index].name}"] = (index, named)
     return chosen
 
 
 def evaluate(stepper: Stepper, data: Iterable[Any], chosen: Chosen) -> dict[str, float]:
     stepper.finish()
-    targets = stepper.inputs.targets
-    totals, counts, seen = np.zeros(1), np.zeros(1), False
-    sums = {name: np.zeros(2) for name in chosen}
-    kept: list[tuple[np.ndarray, np.ndarray]] = []  # a function sees the whole set at once, as AUC must
-    kept_levels: list[list[np.ndarray]] = []
+    notes: dict[object, list[Any]] = defaultdict(list)
     has_function = any(callable(metric) for _, metric in chosen.values())
     for batch in data:
-        feeds = stepper.inputs.feeds(batch, stepper.run.labels)
+        whole = stepper.inputs.feeds(batch, stepper.run.labels)
+        targets = stepper.inputs.targets
         if has_function:  # a batch without rows may still hold empty sequences
-            kept_levels.append([feeds[name].copy() for name in stepper.inputs.ports[targets[0].name].levels])
-        if batches.has_no_rows(feeds):
-            continue
-        means, weights, *outputs = stepper.evaluate(stepper.evaluation, feeds, with_outputs=bool(chosen))
-        totals, counts, seen = totals + means * weights, counts + weights, True
-        for name, (index, metric) in chosen.items():
-            if isinstance(metric, _Mean):
-                elements = metric.elements(outputs[index], feeds[targets[index].name], targets[index])
-                sums[name] += ((elements**metric.power).sum(), elements.size)
-        if has_function:
-            kept.append((outputs[0], feeds[targets[0].name].copy()))
-    if not seen:
+            notes[_LEVELS].append([whole[name].copy() for name in stepper.levels_of(targets[0].name)])
+        for feeds in () if batches.has_no_rows(whole) else stepper.pieces(whole, averaged=True):
+            means, weights, *outputs = stepper.evaluate(stepper.evaluation, feeds, with_outputs=bool(chosen))
+            _add(notes[_LOSS], np.array([means * weights, weights], np.float64))
+            for name, (index, metric) in chosen.items():
+                if isinstance(metric, Metric):
+                    note = metric.note(outputs[index], feeds, targets[index])
+                    _add(notes[name], note) if metric.is_summed else notes[name].append(note)
+            if has_function:  # which sees the whole set at once
+                notes[_PAIRS].append((outputs[0], feeds[targets[0].name].copy()))
+    if not notes[_LOSS]:
         raise InputError("The data to evaluate has no rows.")
+    totals, counts = np.sum(notes[_LOSS], 0)
     results = {"loss": float((totals / np.where(counts > 0, counts, 1)).sum())}
     for name, (_, metric) in chosen.items():
-        if isinstance(metric, _Mean):
-            results[name] = float((sums[name][0] / max(sums[name][1], 1)) ** (1 / metric.power))
+        if isinstance(metric, Metric):
+            results[name] = metric.score(np.sum(notes[name], 0) if metric.is_summed else np.concatenate(notes[name]))
         else:
-            results[name] = float(metric(*(_like_target(each, kept_levels) for each in _joined(kept))))
+            results[name] = float(metric(*(_like_target(each, notes[_LEVELS]) for each in _joined(notes[_PAIRS]))))
     return results
+
+
+def _add(sums: list[np.ndarray], note: np.ndarray) -> None:
+    sums[:] = [sum(sums, note)]
 
 
 def _like_target(rows: np.ndarray, parts: Sequence[Sequence[np.ndarray]]) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from ort_ops.errors import InputError
 from ort_ops.passes.model import edits
 from ort_ops.step import layout
-from ort_ops.step.graph import StepGraph
+from ort_ops.step.options import Options
+from ort_ops.step.pipeline import Inference
 from ort_ops.step.plan import Plan
 from ort_ops.trainer.stepper import Evaluation, Stepper
 
@@ -51,8 +52,8 @@ def has_learnt_statistics(plan: Plan) -> bool:
 class BatchStatisticsCheck:
     """Compares the loss of a few batches under their own statistics with that under the running ones."""
 
-    def __init__(self, build_live: Callable[[], StepGraph]) -> None:
-        self._build_live = build_live
+    def __init__(self, options: Options) -> None:
+        self._options, self._identity = options, ""
         self._live: Evaluation | None = None
         self._steps, self._is_over = -1, False
         self._losses: list[list[float]] = []
@@ -63,7 +64,10 @@ class BatchStatisticsCheck:
             return
         if self._steps in _TRIALS:
             self._losses = []
-        self._live = self._live or stepper.open(self._build_live())
+        if self._live is None or self._identity != stepper.run.identity:
+            inference = Inference(stepper.run.model, stepper.run.adaptation, stepper.state.names)
+            self._live = stepper.open(inference.evaluation(self._options, live_norms=True))
+            self._identity = stepper.run.identity
         with suppress(InputError):  # the step will say what is wrong with this batch
             means = [stepper.evaluate(each, feeds, with_outputs=False)[0] for each in (self._live, stepper.evaluation)]
             self._losses.append([float(each.sum()) for each in means])

@@ -10,9 +10,14 @@ from typing import Any
 import numpy as np
 import onnx_ir
 
+from ort_ops.passes.adapt import Adaptation
 from ort_ops.passes.model.lora import Adapter
 from ort_ops.step.graph import StepGraph
 from ort_ops.trainer.history import History
+
+
+def new_identity() -> str:
+    return uuid.uuid4().hex[:12]
 
 
 @dataclass
@@ -26,7 +31,7 @@ class Progress:
     order: list[int | None] = field(default_factory=list)  # what decides this epoch's batches
     loss_sum: float = 0.0
     rows: int = 0
-    best_loss: float | None = None
+    best_loss: float | None = None  # or the least cost of whatever else is monitored
     epochs_since_best: int = 0
 
 
@@ -40,15 +45,20 @@ class Run:
     sources: list[str]  # the files of the model and the data, which an export must not replace unasked
     labels: list[str] | None = None
     columns: list[str] | None = None  # of a table, in the order in which they feed the model
-    identity: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    identity: str = field(default_factory=new_identity)
     progress: Progress = field(default_factory=Progress)
     history: History = field(default_factory=History)
     best: dict[str, np.ndarray] = field(default_factory=dict)  # the weights that early stopping would go back to
     command: dict[str, Any] | None = None  # what `ort-ops train` was given, for --resume to compare
     rescue_folder: Path | None = None  # where Ctrl-C saves if `fit` has no checkpoint folder
+    former_identity: str | None = None  # from before the step got a batch axis
 
     def __post_init__(self) -> None:
         self.history._inputs = self.sources
+
+    @property
+    def adaptation(self) -> Adaptation:
+        return Adaptation(**self.step.description.adaptation)
 
     def note_source(self, path: str | os.PathLike[str]) -> None:
         if (absolute := str(Path(path).absolute())) not in self.sources:

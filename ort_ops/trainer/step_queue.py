@@ -19,6 +19,7 @@ class Step:
     outcome: Outcome | None = None  # until it is accounted for
     value: float = 0.0
     fault: str | None = None
+    is_partly_done: bool = False  # of a batch that takes several steps
 
     @property
     def is_over(self) -> bool:

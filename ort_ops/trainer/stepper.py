@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from ort_ops.data import batches
+from ort_ops.data.sources import Batching, Source
 from ort_ops.errors import Error, InputError
+from ort_ops.ir import Value
 from ort_ops.runtime import backends
 from ort_ops.runtime.gpu.state import GpuState
 from ort_ops.runtime.host_state import HostState
@@ -22,6 +24,8 @@ from ort_ops.step import layout, status
 from ort_ops.step.graph import StepGraph
 from ort_ops.step.layout import Description
 from ort_ops.step.objective import SHAPE_COMPLAINT
+from ort_ops.step.optimisers import schedules
+from ort_ops.step.pipeline import Inference
 from ort_ops.trainer import interrupts
 from ort_ops.trainer.run import Run
 from ort_ops.trainer.step_queue import Step, StepQueue
@@ -47,23 +51,56 @@ class Stepper:
         self, run: Run, state: Mapping[str, np.ndarray], backend: str, threads: int | None, providers: Any
     ) -> None:
         self.run, self.backend = run, choose_backend(backend, providers)
-        self.description = described = run.step.description
-        fed = {name: run.step.builder.inputs[name] for name in described.batch}
-        self.inputs = batches.Inputs(fed, described.targets, described.unused)
-        tf32 = self.description.precision != "float32"
+        tf32 = run.step.description.precision != "float32"
         providers = backends.with_defaults(providers or backends.default_providers(self.backend, tf32), tf32)
-        kind = GpuState if backends.CUDA in backends.provider_names(providers) else HostState
-        self.state: State = kind(run.step.linked(run.model), state, Placement(self.backend, threads, providers))
+        self._placement, self.inputs = Placement(self.backend, threads, providers), self._new_inputs()
         self.lock = threading.RLock()
         self.observers: list[Callable[[Stepper, Mapping[str, np.ndarray]], None]] = []  # called before each step
-        self._queue = StepQueue(self.description, int(state[layout.STEP]), self.lock)
+        self.start(state)
+
+    def _new_inputs(self) -> batches.Inputs:
+        return batches.Inputs({}, (), ())
+
+    def fed(self) -> dict[str, Value]:
+        return {name: self.run.step.builder.inputs[name] for name in self.description.batch}
+
+    def start(self, state: Mapping[str, np.ndarray]) -> None:
+        """Take up the run's step, in this state."""
+        run, inputs = self.run, self.inputs
+        self.description = described = run.step.description
+        inputs.describe(self.fed(), described.targets, described.unused)
+        inputs.batch_obstacle, inputs.of_the_model = described.batch_obstacle, {v.name for v in run.model.graph.inputs}
+        kind = GpuState if backends.CUDA in backends.provider_names(self._placement.providers) else HostState
+        self.state: State = kind(run.step.linked(run.model), state, self._placement)
+        self._queue = StepQueue(described, int(state[layout.STEP]), self.lock)
+        self._predictions: dict[bool, Evaluation] = {}
+        vars(self).pop("evaluation", None)
         # A user who did not ask for float16 does not expect the first batches to be spent on finding its scale.
-        is_unasked = layout.LOSS_SCALE in state and self.description.precision != "float16"
+        is_unasked = layout.LOSS_SCALE in state and described.precision != "float16"
         self._seeks_scale = is_unasked and not state[layout.STEP]
 
     @cached_property
     def evaluation(self) -> Evaluation:
         return self.open(self.run.evaluation())
+
+    def prediction(self, averaged: bool = True) -> Evaluation:
+        averaged &= bool(self._averaged)
+        if averaged not in self._predictions:
+            inference = Inference(self.run.model, self.run.adaptation, self.state.names)
+            self._predictions[averaged] = self.open(inference.prediction(averaged))
+        return self._predictions[averaged]
+
+    def pieces(self, feeds: Mapping[str, np.ndarray], averaged: bool) -> Iterator[Mapping[str, np.ndarray]]:
+        """What the graphs are fed for a batch."""
+        yield feeds
+
+    def steps_for(self, data: Source, batching: Batching, epochs: range) -> int:
+        """0 if that is not known."""
+        return (data.count(batching) or 0) * len(epochs)
+
+    def levels_of(self, name: str) -> Sequence[str]:
+        """The offsets that split an input's rows as `pieces` gives them."""
+        return self.inputs.ports[name].levels
 
     def open(self, graph: StepGraph) -> Evaluation:
         with self.lock:
@@ -79,9 +116,31 @@ class Stepper:
             self.finish()
             return {name: self.state.read(name) for name in self.state.names if name.startswith(prefix)}
 
+    @property
+    def _averaged(self) -> list[str]:
+        return [name.removeprefix(layout.AVERAGE) for name in self.state.names if name.startswith(layout.AVERAGE)]
+
     def weights(self) -> dict[str, np.ndarray]:
         """What goes back into the model, in the state's types."""
-        return {name.removeprefix(layout.WEIGHT): array for name, array in self.read(layout.WEIGHT).items()}
+        with self.lock:
+            prefixes = layout.WEIGHT, layout.AVERAGE
+            return {name.removeprefix(prefix): x for prefix in prefixes for name, x in self.read(prefix).items()}
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        with self.lock, interrupts.postponed():
+            for name, array in weights.items():
+                self.state.write(layout.WEIGHT + name, array)
+            for name in weights.keys() & set(self._averaged):
+                self.state.write(layout.AVERAGE + name, weights[name])
+
+    def rate(self) -> float | None:
+        """The learning rate of the latest update, or else the first; None if the step did not note its schedules."""
+        if self.description.schedules is None:
+            return None
+        names = {layout.LEARNING_RATE, layout.UPDATES, layout.SCHEDULE_STEPS}.intersection(self.state.names)
+        state = {name: np.array(self.scalar(name)) for name in names}
+        state[layout.UPDATES] = np.array(max(state[layout.UPDATES] - 1, 0))
+        return schedules.rate_at(self.description.schedules, state)
 
     def scalar(self, name: str) -> Any:
         """One number of the state; None if this step has no such."""
@@ -168,10 +227,15 @@ class Stepper:
 
     def evaluate(self, evaluation: Evaluation, feeds: Mapping[str, np.ndarray], with_outputs: bool) -> list[np.ndarray]:
         """The mean and the count of each term of the loss, then the output for each target."""
+        outputs = [f"output/{index}" for index in range(len(evaluation[1].targets) * with_outputs)]
+        return self.fetch(evaluation, feeds, ["means", "counts", *outputs])
+
+    def fetch(self, evaluation: Evaluation, feeds: Mapping[str, np.ndarray], names: Sequence[str]) -> list[np.ndarray]:
         session, description = evaluation
-        outputs = [f"output/{index}" for index in range(len(description.targets) * with_outputs)]
         with self.lock, _explained(feeds):
-            verdict, *results = self.state.run(session, feeds, ["status", "means", "counts", *outputs])
+            verdict, *results = self.state.run(
+                session, {name: feeds[name] for name in description.batch}, ["status", *names]
+            )
         if (fault := status.explain(verdict, description.messages, description.trained)) is not None:
             raise InputError(fault)
         return results

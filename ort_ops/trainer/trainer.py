@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import os
 import threading
-from collections.abc import Iterable, Iterator
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial, total_ordering
 from pathlib import Path
@@ -17,21 +19,26 @@ import onnx_ir
 from ort_ops import arguments
 from ort_ops.data import labels as labelling
 from ort_ops.data import sources
-from ort_ops.errors import InputError
+from ort_ops.errors import InputError, ModelError
 from ort_ops.onnx_io import files, writing
-from ort_ops.passes.model import edits, lora
+from ort_ops.passes.adapt import linear_models, write_back
+from ort_ops.passes.model import lora
 from ort_ops.passes.program import through_graph
 from ort_ops.passes.schedule import lower
 from ort_ops.step import layout
 from ort_ops.step.options import Options
-from ort_ops.step.pipeline import build_evaluation, build_step
-from ort_ops.step.plan import make_plan
-from ort_ops.trainer import checkpoint, exchange, loop, observers
+from ort_ops.step.pipeline import Inference, build_step
+from ort_ops.step.plan import make_plan, plan_with_batch_axis
+from ort_ops.target import Target
+from ort_ops.trainer import callbacks as calling
+from ort_ops.trainer import checkpoint, exchange, loop, observers, prediction
 from ort_ops.trainer import metrics as measuring
 from ort_ops.trainer.history import History
-from ort_ops.trainer.run import Run
+from ort_ops.trainer.monitor import Monitor
+from ort_ops.trainer.run import Run, new_identity
 from ort_ops.trainer.step_queue import Step
 from ort_ops.trainer.stepper import Stepper
+from ort_ops.trainer.streaming import StreamingStepper
 
 
 @total_ordering
@@ -65,6 +72,26 @@ class StepLoss:
         return float(self) < other
 
 
+def _add_batch_axis(stepper: Stepper, options: Options) -> None:
+    """Build the step anew, for a model that has turned out to take single examples. Its state stays."""
+    with stepper.lock, warnings.catch_warnings(action="ignore"):  # the first step gave them already
+        run, state = stepper.run, stepper.read()
+        try:
+            plan = plan_with_batch_axis(run.model, run.adapters, options)
+        except ModelError as error:
+            raise InputError(f"The data has a batch axis, but the model has none. {error}") from None
+        run.step = build_step(plan, options)[0]
+        run.evaluation = cache(partial(Inference(run.model, plan.adaptation, set(state)).evaluation, options))
+        run.former_identity, run.identity = run.identity, new_identity()  # a checkpoint's graphs never change
+        stepper.inputs.add_batch_axis = None
+        stepper.start(state)
+
+
+def _own_labels(model: onnx_ir.Model, target: Target) -> list[str] | None:
+    names = linear_models.class_names(model)
+    return names if names and len(names) == target.classes else None
+
+
 class Trainer:
     """Trains a model, keeping its weights and the optimiser's state on the device.
 
@@ -87,21 +114,25 @@ class Trainer:
         plan.warn()
         checks_statistics = chosen.batch_norm == "auto" and observers.has_learnt_statistics(plan)
         step, state = build_step(plan, chosen)
-        evaluation = cache(partial(build_evaluation, plan.model, chosen, set(state)))
-        run = Run(plan.model, step, evaluation, plan.adapters, chosen.seed, plan.sources)
+        inference = Inference(plan.model, plan.adaptation, set(state))
+        run = Run(
+            plan.model, step, cache(partial(inference.evaluation, chosen)), plan.adapters, chosen.seed, plan.sources
+        )
         self._start(run, state, backend, threads, providers)
         if checks_statistics:
-            live = partial(build_evaluation, plan.model, chosen, set(state), live_norms=True)
-            self._stepper.observers.append(observers.BatchStatisticsCheck(live))
+            self._stepper.observers.append(observers.BatchStatisticsCheck(chosen))
+        if not plan.adaptation.adds_batch_axis and not plan.adaptation.carry and plan.batch_obstacle is None:
+            self._stepper.inputs.add_batch_axis = partial(_add_batch_axis, weakref.proxy(self._stepper), chosen)
         labelled = self._stepper.inputs.labelled
         if labels is not None:
             run.labels = labelling.checked(labels, labelled)
         elif labelled is not None:
-            run.labels = labelling.stored(plan.model.metadata_props, labelled)
+            run.labels = labelling.stored(plan.model.metadata_props, labelled) or _own_labels(plan.model, labelled)
 
     def _start(self, run: Run, state: dict[str, np.ndarray], backend: str, threads: int | None, providers: Any) -> None:
         threads = None if threads is None else arguments.whole("threads", threads, 1)
-        self._run, self._stepper = run, Stepper(run, state, backend, threads, providers)
+        kind = StreamingStepper if run.adaptation.carry else Stepper
+        self._run, self._stepper = run, kind(run, state, backend, threads, providers)
         if self._stepper.description.ends_at_zero:
             self._stepper.observers.append(observers.ScheduleEndCheck())
         self._fitting_thread: int | None = None
@@ -184,17 +215,26 @@ class Trainer:
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
         progress: bool | None = None,
+        monitor: str = "val_loss",
+        mode: str | None = None,
+        callbacks: Any = (),
     ) -> History:
         """Train for `epochs` more epochs; the same call after an interruption trains only for the rest.
 
         `data` is a dict or tuple of arrays, a file, an iterable of batches, or a function from the epoch's
         number to such an iterable. `validation` is any of these, or the share of the rows to hold out.
-        `patience` stops after so many epochs without a better validation loss, and keeps the best weights.
+        `patience` stops after so many epochs without a better `monitor`, and keeps the best weights; `mode` is "min"
+        or "max", for a metric of your own. `callbacks` holds functions, or objects from `ort_ops.callbacks`.
         The folder `checkpoint` is saved to after each epoch, every `checkpoint_every` steps, and on Ctrl-C.
         """
         epochs = arguments.whole("epochs", epochs)
-        batching = sources.Batching(arguments.whole("batch_size", batch_size, 1), bool(shuffle), bool(drop_last))
-        if patience is not None and arguments.whole("patience", patience, 1) and validation is None:
+        batching = sources.Batching(arguments.whole("batch_size", batch_size, 1), bool(shuffle), bool(drop_last), True)
+        if (
+            patience is not None
+            and arguments.whole("patience", patience, 1)
+            and validation is None
+            and monitor == "val_loss"
+        ):
             raise InputError("`patience` watches the validation loss, so it needs `validation`.")
         if checkpoint_every is not None and arguments.whole("checkpoint_every", checkpoint_every, 1) and not checkpoint:
             raise InputError("`checkpoint_every` needs `checkpoint`, the folder to save to.")
@@ -205,8 +245,9 @@ class Trainer:
             held_out.check(batching.in_order(), passes=epochs)
         folder = None if checkpoint is None else Path(checkpoint)
         settings = epochs, batching, chosen, patience, folder, checkpoint_every, progress
+        watchers = Monitor.of(monitor, mode), calling.listed(callbacks), self
         with self._fitting():
-            loop.Loop(self._stepper, training, held_out, *settings).fit()
+            loop.Loop(self._stepper, training, held_out, *settings, *watchers).fit()
         return self.history
 
     def evaluate(self, data: Any, batch_size: int = 32, *, metrics: measuring.Metrics = ()) -> dict[str, float]:
@@ -216,11 +257,21 @@ class Trainer:
         source.check(batching, passes=1)
         return measuring.evaluate(self._stepper, (batch for batch, _ in source.batches(batching, 0)), chosen)
 
+    def predict(self, data: Any, batch_size: int = 32) -> dict[str, Any]:
+        """Each of the model's outputs for all of `data`, in inference mode and in the order of the rows."""
+        return prediction.predict(self._stepper, data, sources.Batching(arguments.whole("batch_size", batch_size, 1)))
+
     def weights(self) -> dict[str, np.ndarray]:
         """Copies of the initializers that training changes, running statistics and adapters included."""
         stored = self._run.model.graph.initializers
-        tensors = {name: value.const_value for name, value in stored.items() if value.const_value is not None}
-        return {name: a.astype(tensors[name].dtype.numpy(), copy=False) for name, a in self._stepper.weights().items()}
+        types = {name: each.const_value.dtype.numpy() for name, each in stored.items() if each.const_value is not None}
+        return {name: a.astype(types.get(name, a.dtype), copy=False) for name, a in self._stepper.weights().items()}
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Replace any of the weights that `weights` gives. The optimiser keeps its state. A bad one changes nothing."""
+        with self._stepper.lock:
+            self._refuse_during_fit()
+            self._stepper.set_weights(exchange.checked_weights(weights, self._stepper.weights()))
 
     def state(self) -> dict[str, np.ndarray]:
         """Copies of the weights and the optimiser's state, by their names in a step file."""
@@ -249,8 +300,7 @@ class Trainer:
             if writing.overwritten(path, run.sources):
                 onnx_ir.external_data.load_to_model(run.model)  # its frozen weights are about to go
         model, weights = run.model.clone(), self._stepper.weights()
-        for name, array in weights.items():
-            edits.set_contents(model.graph.initializers[name], array)
+        write_back(model, run.adaptation, weights)
         if merge is not False:
             lora.merge_adapters(model, run.adapters, weights, force=bool(merge))
         if run.labels is not None:

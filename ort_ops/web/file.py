@@ -18,7 +18,7 @@ from ort_ops.data import labels
 from ort_ops.data.ports import ports_of
 from ort_ops.errors import InputError, ModelError
 from ort_ops.ir import ValueCheck, all_nodes, dtypes
-from ort_ops.onnx_io import files
+from ort_ops.onnx_io import files, maps
 from ort_ops.passes.program import through_graph
 from ort_ops.passes.schedule.lower import uses_our_operators
 from ort_ops.step import layout, update
@@ -26,7 +26,7 @@ from ort_ops.step.draft import Draft
 from ort_ops.step.graph import StepGraph
 from ort_ops.step.layout import MANIFEST_KEY
 from ort_ops.step.options import Options
-from ort_ops.step.pipeline import STEP_PASSES, build_evaluation, build_prediction, build_step
+from ort_ops.step.pipeline import STEP_PASSES, Inference, build_step
 from ort_ops.step.plan import Plan
 from ort_ops.web.pipeline import portable
 
@@ -117,15 +117,17 @@ def _warn_of_loops(step: StepGraph) -> None:
 def web_step(plan: Plan, options: Options) -> onnx.ModelProto:
     if options.precision != "float32":
         raise InputError(f"precision is {options.precision!r}, but runtime='web' has only 'float32'. Leave it out.")
+    if options.qat or options.carry or maps.are_in(plan.model):
+        raise InputError("runtime='web' takes neither `qat`, `carry` nor a model with ZipMap. Train it with a Trainer.")
     model = plan.model
+    plan.trained = [entry for entry in plan.trained if entry.name in model.graph.initializers]  # which it can export
     if (size := files.weight_bytes(model)) > files.LARGEST_PROTO:
         raise ModelError(f"The weights take {size / 1e9:.1f} GB, but runtime='web' holds 2 GB. Use a smaller model.")
     step, state = build_step(plan, options, {**STEP_PASSES, "update": _add_update})
-    built = {
-        "step": step,
-        "evaluation": build_evaluation(model, options, state),
-        "prediction": build_prediction(model, options, state),
-    }
+    if any(name.startswith(layout.AVERAGE) for name in state):
+        raise InputError("runtime='web' exports the weights as they are, so it takes no MovingAverage. Leave that out.")
+    inference = Inference(model, plan.adaptation, state)
+    built = {"step": step, "evaluation": inference.evaluation(options), "prediction": inference.prediction()}
     graphs = {name: portable(graph.linked(model)) for name, graph in built.items()}
     step, described = graphs["step"], step.description
     _warn_of_loops(step)
@@ -138,13 +140,13 @@ def web_step(plan: Plan, options: Options) -> onnx.ModelProto:
     for name in ("evaluation", "prediction"):
         entries[name]["initializers"] = _attach(file, name, files.to_proto(graphs[name].to_model()))
     exported, weights = _export(model, state)
-    labelled = next((target for target in described.targets if target.kind != "values"), None)
+    labelled = next((target for target in described.targets if target.has_labels), None)
     manifest = {
         "format_version": FORMAT_VERSION,
         **entries,
         "export": {"initializers": _attach(file, "export", exported), "weights": weights},
         "state": [{"name": name, "type": array.dtype.name, "shape": array.shape} for name, array in state.items()],
-        "targets": [asdict(target) for target in described.targets],
+        "targets": [asdict(target) | ({} if target.has_labels else {"kind": "values"}) for target in described.targets],
         "trained": described.trained,
         "unused": described.unused,
         "batches_per_update": described.batches_per_update,

@@ -174,6 +174,7 @@ def test_adapters_that_would_round_away_stay_as_nodes():
 def test_the_advice_for_an_integer_model_can_be_followed(options):
     model = parse("""m (float[n, 2] x) => (float[n, 2] y) <float s = {0.1}, uint8 z = {128}, uint8[2, 2] w = {1, 2, 3, 4}> {
         a = QuantizeLinear(x, s, z) b = QLinearMatMul(a, s, z, w, s, z, s, z) y = DequantizeLinear(b, s, z) }""")
-    with pytest.raises(ort_ops.Error, match=r"QLinearMatMul works on integers.*quantise it again.*add_head"):
+    with pytest.raises(ort_ops.Error, match=r"qat=True.*add_head"):
         trainer(model, loss="mse", **options)
+    assert set(trainer(model, loss="mse", qat=True).weights()) == {"w.float"}
     assert set(trainer(ort_ops.add_head(model, 2), loss="mse").weights()) == {"head.weight", "head.bias"}

@@ -1,13 +1,12 @@
 """Classifiers that end in probabilities."""
 
-import re
 import warnings
 
 import numpy as np
 import pytest
 
 import ort_ops
-from tests.helpers import initializers, normal, predict, trainer
+from tests.helpers import assert_same_bits, initializers, loss_and_gradients, normal, predict, trainer
 
 
 def spelled_softmax(g, z):
@@ -42,20 +41,30 @@ def classifier(ending):
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_a_loss_on_logits_warns_of_them(ending):
-    with pytest.warns(UserWarning, match="takes logits, but 'p' holds probabilities") as caught:
-        trainer(classifier(ENDINGS[ending]), loss="cross_entropy")
-    if ending not in ("shifted exp and div", "exp of logarithms"):  # their last logits have no name
-        assert "Pass output='z'" in str(caught[0].message)
-    assert not re.search("None", str(caught[0].message))
+def test_cross_entropy_takes_their_logarithm(ending):
+    model, x, target = classifier(ENDINGS[ending]), normal(5, 3) / 3, np.array([0, 1, 1, 0, 1])
+    p = predict(model, x=x).astype(np.float64)
+    expected = -np.log(p[np.arange(5), target] / p.sum(1)).mean()
+    assert float(trainer(model, loss="cross_entropy").step((x, target))) == pytest.approx(expected, rel=1e-3)
 
 
 def test_probabilities_from_the_branches_of_an_if_are_noticed():
     def ending(g, z):
         return g.If(z.sum() > 0, then_branch=lambda: [g.Sigmoid(z)], else_branch=lambda: [g.Sigmoid(-z)])
 
-    with pytest.warns(UserWarning, match="holds probabilities"):
-        trainer(classifier(ending), loss="binary_cross_entropy")
+    model, x, target = classifier(ending), normal(5, 3) / 3, np.float32(normal(5, 4) > 0)
+    p = predict(model, x=x)
+    expected = -np.log(np.where(target, p, 1 - p)).mean()
+    assert float(trainer(model, loss="binary_cross_entropy").step((x, target))) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(("ending", "loss"), [("Softmax", "cross_entropy"), ("Sigmoid", "binary_cross_entropy")])
+def test_a_confident_mistake_still_has_a_gradient(ending, loss):
+    batch = {"x": normal(5, 3) * 300, "target": np.arange(5) % 4 if ending == "Softmax" else np.eye(5, 4)}
+    model = classifier(lambda g, z: g.op(ending, z))
+    found, expected = (loss_and_gradients(model, batch, loss=loss, output=output) for output in ("p", "z"))
+    assert found[0] == expected[0] > 100
+    assert_same_bits(found[1], expected[1])
 
 
 @pytest.mark.parametrize(
@@ -71,8 +80,10 @@ def test_probabilities_from_the_branches_of_an_if_are_noticed():
     ],
 )
 def test_logits_that_have_been_through_a_squashing_step_are_left_alone(ending):
-    with warnings.catch_warnings(action="error"):
-        trainer(classifier(ending), loss="cross_entropy")
+    model, x = classifier(ending), normal(5, 3) / 3
+    z = predict(model, x=x).astype(np.float64)
+    expected = (np.logaddexp.reduce(z, 1) - z[:, 0]).mean()
+    assert float(trainer(model, loss="cross_entropy").step((x, [0] * 5))) == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("ending", ENDINGS)

@@ -215,13 +215,6 @@ def test_a_target_does_not_broadcast_along_an_unnamed_size(device_backend):
         trainer(linear(rows=None), device_backend, loss="mse").step({"x": normal(5, 3), "target": [[1.0]]})
 
 
-def test_a_loss_on_probabilities_points_to_the_logits():
-    g = ort_ops.Builder()
-    model = g.model(p=g.Softmax(g.name(g.input("x", "float32", ["n", 3]) @ g.weight("w", normal(3, 3)), "scores")))
-    with pytest.warns(UserWarning, match="output='scores'"):
-        trainer(model, loss="cross_entropy")
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

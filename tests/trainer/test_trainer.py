@@ -194,20 +194,3 @@ def test_a_model_may_use_a_steps_names_inside():
 def test_a_model_that_cannot_train_says_why(graph, message):
     with pytest.raises(ort_ops.Error, match=message):
         trainer(parse(f"m {graph}"), loss="mse")
-
-
-def test_a_scikit_learn_export_is_told_what_stands_in_its_way():
-    def exported(output, last):
-        return parse(
-            f"""m (float[n, 2] x) => (int64[n] label, {output} out) {{
-            label, p = ai.onnx.ml.LinearClassifier<coefficients = [1.0, 2.0, 3.0, 4.0], intercepts = [0.0, 0.0], classlabels_ints = [0, 1]>(x)
-            out = {last}(p) }}""",
-            ai_onnx_ml=1,
-        )
-
-    zipped = exported("seq(map(int64, float))", "ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>")
-    assert plain_session(zipped).run(None, {"x": np.ones((1, 2), np.float32)})[1] == [{0: 3, 1: 7}]
-    with pytest.raises(ort_ops.Error, match=r'^The model gives its probabilities as maps.*"zipmap": False'):
-        trainer(zipped, loss="cross_entropy")
-    with pytest.raises(ort_ops.Error, match="LinearClassifier keeps its numbers in attributes"):
-        trainer(exported("float[n, 2]", "Identity"), loss="cross_entropy")

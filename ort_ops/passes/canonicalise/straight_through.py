@@ -3,10 +3,12 @@
 Rounding has no derivative. The gradient here is that of the same model without it: the straight-through estimate.
 """
 
+from ort_ops.autodiff import engine
 from ort_ops.ir import INTERNAL_DOMAIN, Gradients, Node, Results, Value, dtypes, first_of, idioms, pattern, rule
 from ort_ops.ir.formulas import Formula, formula, microsoft, op
 
-_PRODUCT, _ROUNDING = "RoundedProduct", "Rounded"  # these exist only while a graph is differentiated
+# These exist only while a graph is differentiated.
+_PRODUCT, _ROUNDING, _ROUND = "RoundedProduct", "Rounded", "RoundStraightThrough"
 
 
 def _spanned(node: Node, op_type: str, *operands: Value | None) -> Results:
@@ -38,10 +40,19 @@ def _round_trip(x: Formula, scale: Formula) -> Formula:
 
 @pattern("rounding", _round_trip)
 def _rounding(node: Node, x: Value, scale: Value) -> Results:
-    return _spanned(node, _ROUNDING, x, scale) if scale.shape in ((), (1,)) else None
+    return _spanned(node, _ROUNDING, x, scale) if scale.shape in ((), (1,)) and not engine.crosses_rounding() else None
 
 
 straight_through = first_of(_fused_product, _product, _rounding)
+
+
+def rounded(x: Value) -> Value:
+    return x.builder.alias(_ROUND, INTERNAL_DOMAIN, [x], {}, None, [x.builder.Round(x)]).output
+
+
+@rule(_ROUND, INTERNAL_DOMAIN)
+def _round_gradient(node: Node, dy: Value) -> Gradients:
+    return [dy]
 
 
 @rule(_ROUNDING, INTERNAL_DOMAIN)

@@ -8,6 +8,7 @@ import onnx_ir
 from ort_ops.errors import ModelError, nearest
 from ort_ops.ir import Value, dims, dtypes, idioms
 from ort_ops.passes.model import probabilities
+from ort_ops.passes.model.graft import graft
 from ort_ops.passes.program import Program
 
 HEAD_MARK = "ort_ops.head"  # tensor metadata: a new layer, which trains in full beside adapters
@@ -58,17 +59,20 @@ def _width(program: Program, features: Value, axis: int) -> int:
     raise ModelError(f"The width of {features.name!r} is unknown. Declare it in the model's output shape.")
 
 
-def _features_behind(scores: Value) -> tuple[Value, int | None]:
+def _features_behind(scores: Value, is_asked: bool) -> tuple[Value, int | None]:
     """What a classifier's last layer reads, and its width. Little can be learnt from the probabilities themselves."""
     layer = probabilities.last_layer(scores)
     found = f"{scores.name!r} holds probabilities"
+    if layer is None and is_asked:
+        raise ModelError(f"No product or convolution makes {scores.name!r} by itself. Name the features with `output`.")
     if layer is None:
         warnings.warn(f"{found}, on which a head learns little. Name the features with `output`.", stacklevel=4)
         return scores, None
     features, weights = layer.input(0), layer.input(1).shape or ()
-    warnings.warn(
-        f"{found}, so the head replaces {layer}, on {features.name!r}. `output` chooses otherwise.", stacklevel=4
-    )
+    if not is_asked:
+        warnings.warn(
+            f"{found}, so the head replaces {layer}, on {features.name!r}. `output` chooses otherwise.", stacklevel=4
+        )
     if layer.op_type.startswith("Conv"):
         return features.transpose(0, 2, 1) if features.rank == 3 else features, None
     width = weights[layer.attribute("transB") or 0] if len(weights) == 2 else None
@@ -84,18 +88,19 @@ def with_head(
     dropout: float,
     name: str,
     seed: int,
+    replace: bool,
 ) -> onnx_ir.Model:
     """The model with one output, `name`: [batch, size], or [batch, positions, size] without pooling."""
     g = program.builder
     features = program.find(next(iter(program.outputs), "") if output is None else output, "`output`")
-    known_width = None
-    if output is None and probabilities.are_probabilities(features):
-        features, known_width = _features_behind(features)
+    known_width, first_new = None, len(g.nodes)
+    if replace or (output is None and probabilities.are_probabilities(features)):
+        features, known_width = _features_behind(features, replace)
     if pooling not in POOLINGS:
         raise ModelError(f"There is no pooling {pooling!r}. {nearest(pooling, POOLINGS)}")
-    if features.dtype not in dtypes.FLOATS or (features.rank or 0) < 2:
+    if features.dtype not in dtypes.FLOATS or not features.rank:
         raise ModelError(
-            f"A head needs float features of known rank 2 or more, but {features.name!r} is "
+            f"A head needs float features whose rank is known, but {features.name!r} is "
             f"{dtypes.show(features.dtype)}{dims.show(features.shape)}. Choose another `output`."
         )
     is_image = (features.rank or 0) > 3
@@ -104,7 +109,7 @@ def with_head(
     if name in g.named:
         g.release(name)
     width, x = known_width or _width(program, features, 1 if is_image else -1), idioms.widen(features)
-    if features.rank != 2 and pooling != "none":
+    if (features.rank or 0) > 2 and pooling != "none":
         x = _pool(x, pooling, _mask(program, mask, features))
     stem = "head" if "head.weight" not in g.named and "head.bias" not in g.named else f"head.{name}"
     if dropout:
@@ -118,7 +123,10 @@ def with_head(
         return value
 
     product = g.MatMul(x, parameter("weight", width, size), name=f"{stem}/MatMul")
-    model = program.export({name: g.Add(product, parameter("bias", size), name=f"{stem}/Add")})
+    scores = g.name(g.Add(product, parameter("bias", size), name=f"{stem}/Add"), name)
+    if (grafted := graft(program, g.nodes[first_new:], scores)) is not None:
+        return grafted
+    model = program.export({name: scores})
     # The exporter's notes on what is a parameter are still needed.
     model.graph.metadata_props.update(program.source.graph.metadata_props)
     for key, value in model.graph.initializers.items():

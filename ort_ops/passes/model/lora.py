@@ -1,5 +1,6 @@
-"""Low-rank adapters beside matrix products, and merging them into a float base."""
+"""Low-rank adapters beside matrix products and convolutions, and merging them into a float base."""
 
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -19,7 +20,10 @@ _MOST_LOST = 0.1  # of an adapter's change, by its norm
 
 @dataclass(frozen=True)
 class LoRA:
-    """Adds `x @ A @ B * alpha / rank` to each matrix product that `targets` matches. `alpha` defaults to `rank`."""
+    """Adds `x @ A @ B * alpha / rank` to each product or convolution that `targets` matches.
+
+    `alpha` defaults to `rank`. In a convolution, A has the layer's window and B is pointwise.
+    """
 
     targets: globs.Patterns = "*"
     _: KW_ONLY
@@ -62,7 +66,7 @@ class _Product:
     reader: onnx_ir.Node  # its first input is the float activation
     result: onnx_ir.Value
     matrix: _Matrix
-    shape: tuple[int, ...]  # inputs, outputs
+    shape: tuple[int, ...]  # inputs, outputs, and a convolution's window
     dtype: onnx_ir.DataType
 
 
@@ -81,6 +85,12 @@ def _matrix(value: onnx_ir.Value | None) -> _Matrix | None:
     return _Matrix(value, value.const_value, transposed, dtype or value.const_value.dtype)
 
 
+def _is_permuted(value: onnx_ir.Value | None) -> bool:
+    while (node := maker(value, "Identity", "Cast", "DequantizeLinear")) is not None:
+        value = node.inputs[0]
+    return maker(value, "Transpose") is not None
+
+
 def _only_reader(value: onnx_ir.Value, op_type: str) -> onnx_ir.Node | None:
     readers = value.consumers()
     return readers[0] if len(readers) == 1 and is_op(readers[0], op_type) else None
@@ -94,6 +104,12 @@ def _product(node: onnx_ir.Node) -> _Product | None:
     if node.op_type == "MatMulNBits" and (scales := edits.stored(node.inputs[2])) is not None:
         sizes = tuple(node.attributes[name].as_int() for name in "KN")
         return _Product(node, node, result, matrix, sizes, scales.dtype)
+    if is_op(node, "Conv") and len(shape) > 2 and matrix.dtype in dtypes.FLOATS:
+        # A grouped layer has few weights of its own. And a transposed kernel could not be merged into.
+        is_plain = node.attributes.get_int("group", 1) == 1 and not _is_permuted(node.inputs[1])
+        return (
+            _Product(node, node, result, matrix, (shape[1], shape[0], *shape[2:]), matrix.dtype) if is_plain else None
+        )
     if len(shape) != 2:
         return None
     shape = shape[::-1] if matrix.transposed != bool(node.attributes.get_int("transB", 0)) else shape
@@ -134,17 +150,20 @@ def add_adapters(model: onnx_ir.Model, lora: LoRA, seed: int) -> list[Adapter]:
     scale = float(lora.alpha or lora.rank) / int(lora.rank)
     adapters = []
     for product in chosen:
-        stem, (inputs, outputs), dtype = names[product][0], product.shape, product.dtype.numpy()
-        start = random.uniform(-1, 1, (inputs, lora.rank)) / np.sqrt(inputs)
+        stem, (inputs, outputs, *window), dtype = names[product][0], product.shape, product.dtype.numpy()
+        kind, spacing = ("Conv", dict(product.node.attributes)) if window else ("MatMul", {})
+        shapes: list[tuple[int, ...]] = [(inputs, lora.rank), (lora.rank, outputs)]
+        shapes = [(lora.rank, inputs, *window), (outputs, lora.rank, *[1] * len(window))] if window else shapes
+        start = random.uniform(-1, 1, shapes[0]) / np.sqrt(inputs * math.prod(window))
         down = editor.weight(f"{stem}.lora_A", start.astype(dtype))
-        up = editor.weight(f"{stem}.lora_B", np.zeros((lora.rank, outputs), dtype))
+        up = editor.weight(f"{stem}.lora_B", np.zeros(shapes[1], dtype))
         last, x, part = product.result.producer(), product.reader.inputs[0], f"{stem}.lora"
         assert last is not None
         if product.node.attributes.get_int("transA", 0):
             x = editor.add(last, part, "Transpose", x)
         factor = editor.add(last, part, "Constant", value=onnx_ir.Tensor(np.array(scale, dtype)))
-        low_rank = editor.add(last, part, "Mul", editor.add(last, part, "MatMul", x, down), factor)
-        change = editor.add(last, part, "MatMul", low_rank, up)
+        low_rank = editor.add(last, part, "Mul", editor.add(last, part, kind, x, down, **spacing), factor)
+        change = editor.add(last, part, kind, low_rank, up)
         total = onnx_ir.node("Add", [None, change], name=editor.fresh(f"{part}/Add"), outputs=[onnx_ir.Value()])
         _hand_over(product.result, total.outputs[0], editor.fresh(f"{part}/base"))
         total.replace_input_with(0, product.result)
@@ -177,12 +196,13 @@ def merge_adapters(
 
     for adapter in adapters:
         total = sums[adapter.output]
-        node = maker(total.inputs[0], "MatMul", "Gemm")
+        node = maker(total.inputs[0], "MatMul", "Gemm", "Conv")
         if node is None or (matrix := _matrix(node.inputs[1])) is None or matrix.tensor.dtype not in dtypes.FLOATS:
             continue
         if (alpha := node.attributes.get_float("alpha", 1.0)) == 0:
             continue
-        change = contents(adapter.down) @ contents(adapter.up) * (adapter.scale / alpha)
+        down, up = contents(adapter.down), contents(adapter.up) * (adapter.scale / alpha)
+        change = np.tensordot(up.reshape(up.shape[:2]), down, 1) if is_op(node, "Conv") else down @ up
         change = change.T if node.attributes.get_int("transB", 0) else change
         base = contents(str(matrix.value.name))
         base, in_place = (base.T if matrix.transposed else base), _is_only_reader(node, matrix.value)

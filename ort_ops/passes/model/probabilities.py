@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ort_ops.ir import Kind, dtypes, table
+from ort_ops.ir import Kind, dtypes, idioms, table
 from ort_ops.ir.queries import number
-from ort_ops.ir.value import Node, Value, all_nodes, content_reads, live_nodes
+from ort_ops.ir.value import Node, Value, all_nodes, content_reads, live_nodes, origin
 
 Range = tuple[float, float]
 _ANY: Range = (-math.inf, math.inf)
@@ -17,7 +17,7 @@ _MIXING_FIRST = {
     *"AveragePool Dropout GlobalAveragePool ReduceMax ReduceMean ReduceMin Resize Split TopK".split(),
 }
 _MIXING_ALL = {"Concat", "Max", "Mean", "Min"}
-_ROUNDING = 1e-3
+_ROUNDING, _TINY = 1e-3, 1e-20
 
 
 def _span(ends: Sequence[float]) -> Range:
@@ -114,17 +114,26 @@ def _trunk(value: Value) -> Iterator[Node]:
             )
 
 
-def logits_behind(value: Value) -> Value | None:
-    """What these probabilities were squashed from; None if that is no one value of the main graph."""
-    ranges = _ranges(value)
-    for node in _trunk(value):
-        if node.bodies or ranges[node.output] == _ANY:
-            return None
-        if node.op_type in (*_SQUASHING, "Exp"):
-            negation = node.input(0).producer  # as in 1 / (1 + exp(-x))
-            is_negated = node.op_type == "Exp" and negation is not None and negation.op_type == "Neg"
-            return negation.input(0) if negation and is_negated else node.input(0)
-    return None
+def as_logits(scores: Value, axis: int | None) -> Value:
+    """The scores, unless they are probabilities: of classes along `axis`, or without one, each of a yes."""
+    return _unsquashed(scores, axis) if are_probabilities(scores) else scores
+
+
+def _unsquashed(p: Value, axis: int | None) -> Value:
+    g, node = p.builder, origin(p).producer
+    if (
+        node is not None
+        and axis is not None
+        and node.is_a("Softmax")
+        and node.attribute("axis") % (p.rank or 1) == axis
+    ):
+        return node.input(0)
+    if node is not None and axis is None and node.is_a("Sigmoid"):
+        return node.input(0)
+    if node is not None and axis is None and node.traits.kind is Kind.VIEW:
+        return g.node(node.op_type, [_unsquashed(node.input(0), None), *node.inputs[1:]], node.attributes).output
+    p = idioms.widen(p)
+    return g.Log(abs(p) + _TINY) if axis is not None else g.Log(abs(p) + _TINY) - g.Log(abs(1 - p) + _TINY)
 
 
 def last_layer(value: Value) -> Node | None:
@@ -132,3 +141,11 @@ def last_layer(value: Value) -> Node | None:
     nodes = (node for node in _trunk(value) if node.bodies or node.traits.kind is Kind.CONTRACTION)
     layer = next(nodes, None)
     return None if layer is None or layer.bodies or layer.attribute("transA") else layer
+
+
+def decision_function(scores: Value) -> Value:
+    """What the last linear layer gives, bias included; else the scores themselves."""
+    if (layer := last_layer(scores)) is None:
+        return scores
+    found = next((node.output for node in layer.output.uses if node.is_a("Add")), layer.output)
+    return scores if found.name is None else found

@@ -10,12 +10,15 @@ import numpy as np
 
 from ort_ops import arguments
 from ort_ops.errors import InputError, nearest
+from ort_ops.passes.model.weights import Initializer
 from ort_ops.step.layout import LEARNING_RATE, STATE, UPDATES
+from ort_ops.step.optimisers.average import MovingAverage
 from ort_ops.step.optimisers.gradients import Accumulate
 from ort_ops.step.optimisers.link import Link, Part, Update, Weights
 from ort_ops.step.optimisers.rules import SGD, Adam, AdamW, UpdateRule
-from ort_ops.step.optimisers.schedules import Decay, Schedule
+from ort_ops.step.optimisers.schedules import Decay, Rates, Schedule, describe
 from ort_ops.step.optimisers.transform import Transform, TransformLink
+from ort_ops.step.optimisers.transforms import Adafactor, Lion, Muon, Optimiser, RMSprop
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,15 @@ class Chain:
             replace(link, prefix=f"{STATE}transform{index}.") if isinstance(link, TransformLink) else link
             for index, link in enumerate(self.links)
         ]
-        return links if isinstance(links[-1], UpdateRule) else [*links, SGD()]
+        links = links if isinstance(links[-1], UpdateRule) else [*links, SGD()]
+        return sorted(links, key=lambda link: isinstance(link, MovingAverage))
+
+    def for_weights(self, entries: Sequence[Initializer]) -> Chain:
+        return replace(self, links=tuple(link._for_weights(entries) for link in self.links))
+
+    @property
+    def schedules(self) -> list[dict[str, Any]]:
+        return [describe(link) for link in self.links if isinstance(link, Schedule)]
 
     def initial_state(self, weights: Weights, parts: Sequence[Part]) -> dict[str, np.ndarray]:
         state = {UPDATES: np.array(0, np.int64), LEARNING_RATE: np.array(self.lr, np.float64)}
@@ -54,13 +65,13 @@ class Chain:
         return any(isinstance(link, Decay) and not link.final for link in self.links)
 
 
-NAMED: dict[str, type[UpdateRule]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
+NAMED = {kind.__name__.lower(): kind for kind in (SGD, Adam, AdamW, RMSprop, Lion, Muon, Adafactor)}
 
 
 def chain(*links: Link | Transform | Chain | str) -> Chain:
-    """One optimiser from several links: what treats gradients, in order, then SGD, Adam or AdamW.
+    """One optimiser from several links: what treats gradients, in order, then a rule such as AdamW.
 
-    Schedules may stand anywhere, and multiply. After a Transform the last may be left out, which means plain SGD.
+    Schedules and Rates may stand anywhere, and multiply. After a Transform the rule may be left out, for plain SGD.
     """
     flat: list[Link] = []
     for link in links:
@@ -68,6 +79,8 @@ def chain(*links: Link | Transform | Chain | str) -> Chain:
             if link not in NAMED:
                 raise InputError(f"There is no optimiser {link!r}. {nearest(link, NAMED)}")
             link = NAMED[link]()
+        if isinstance(link, Optimiser):
+            link = Chain((TransformLink(link), link._descent()), link.lr)
         if isinstance(link, Transform):
             link = TransformLink(link)
         if not isinstance(link, Link | Chain):
@@ -77,15 +90,15 @@ def chain(*links: Link | Transform | Chain | str) -> Chain:
     transforms = [index for index, link in enumerate(flat) if isinstance(link, TransformLink)]
     if len(rules) > 1 or not (rules or transforms):
         raise InputError(
-            f"An optimiser needs exactly one of SGD, Adam and AdamW, but has {len(rules)}. See optim.chain."
+            f"An optimiser needs exactly one of SGD, Adam, AdamW and their kin, but has {len(rules)}. See optim.chain."
         )
-    others = [link for link in flat if not isinstance(link, Schedule)]
+    others = [link for link in flat if not isinstance(link, Schedule | Rates | MovingAverage)]
     if rules and (last := others[-1]) is not rules[0]:
         name = last if isinstance(last, TransformLink) else type(last).__name__
         raise InputError(f"{name} treats gradients, so put it before {type(rules[0]).__name__}.")
     if transforms and any(isinstance(link, Accumulate) for link in flat[transforms[0] :]):
         raise InputError(f"Accumulate gathers the batches' gradients, so put it before {flat[transforms[0]]}.")
-    for kind, label in ((Accumulate, "Accumulate"), (Decay, "of Cosine and Linear")):
+    for kind, label in ((Accumulate, "Accumulate"), (Decay, "of Cosine and Linear"), (MovingAverage, "MovingAverage")):
         if sum(isinstance(link, kind) for link in flat) > 1:
             raise InputError(f"A chain takes only one {label}.")
     return Chain((*(link for link in flat if not isinstance(link, UpdateRule)), *rules), (rules or [SGD()])[0].lr)

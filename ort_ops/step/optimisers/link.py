@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ort_ops.ir import Value, ValueCheck, dtypes
+from ort_ops.passes.model.weights import Initializer
 from ort_ops.step.layout import STATE, UPDATES
 
 Changes = dict[str, Value]  # the next values of some of the step's inputs
@@ -48,6 +49,7 @@ class Update:
     changes: Changes = field(default_factory=dict)
     ungated: Changes = field(default_factory=dict)  # changes that the last link has yet to pass through the gate
     checks: Sequence[ValueCheck] = ()  # for the status; what they find has closed the gate
+    factors: Mapping[str, float] = field(default_factory=dict)  # of the rate, for the weights that have their own
 
     @property
     def done(self) -> Value:
@@ -67,6 +69,10 @@ def zeros(slot: str, weights: Weights) -> dict[str, np.ndarray]:
 
 class Link(ABC):
     """Base of everything that `chain` takes."""
+
+    def _for_weights(self, entries: Sequence[Initializer]) -> Link:
+        """The link, once it knows the model."""
+        return self
 
     def _initial_state(self, weights: Weights, parts: Sequence[Part]) -> dict[str, np.ndarray]:
         return {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -45,14 +46,26 @@ class UpdateRule(Link):
 
     def _apply(self, update: Update) -> Update:
         exempt = globs.select(self.no_decay, update.names, "no_decay", "weight")
-        (operator, slots), settings = self._operator, self._settings(update)
-        scalars = {decay: update.scalars(update.scale, *settings(decay)) for decay in {0.0, float(self.weight_decay)}}
+        operator, slots = self._operator
+
+        @cache
+        def settings(factor: float) -> Callable[[float], Sequence[Value | float]]:
+            return self._settings(update if factor == 1 else replace(update, rate=update.rate * factor))
+
+        @cache
+        def scalars(factor: float, decay: float) -> Value:
+            return update.scalars(update.scale, *settings(factor)(decay))
+
+        # All are made before the first update, so that the updates stand side by side and share a launch.
+        chosen = {
+            name: scalars(update.factors.get(name, 1), 0.0 if name in exempt else float(self.weight_decay))
+            for name in update.gradients
+        }
         changes = {UPDATES: update.state[UPDATES] + update.go.astype(dtypes.INT64)}
         changes |= {name: new.builder.Where(update.go, new, update.state[name]) for name, new in update.ungated.items()}
         for name, gradient in update.gradients.items():
             held = [WEIGHT + name, *(f"{STATE}{slot}/{name}" for slot in slots)]
-            chosen = scalars[0.0 if name in exempt else float(self.weight_decay)]
-            changes.update(zip(held, operator(*(update.state[each] for each in held), gradient, chosen), strict=True))
+            changes.update(zip(held, operator(*map(update.state.get, held), gradient, chosen[name]), strict=True))
         return replace(update, changes=update.changes | changes, ungated={})
 
 

@@ -13,6 +13,7 @@ from ort_ops.errors import InputError
 from ort_ops.ir import Value, dims, dtypes, idioms
 from ort_ops.onnx_io import export
 from ort_ops.ops.sum_of_squares import sums_of_squares
+from ort_ops.passes.model.weights import Initializer
 from ort_ops.step import status
 from ort_ops.step.layout import WEIGHT
 from ort_ops.step.optimisers.link import Link, Part, Update, Weights
@@ -33,6 +34,9 @@ class Transform(ABC):
     def update(self, gradient: Value, state: State) -> tuple[Value, State]:
         """The direction, and the next value of each entry that `init` gave. `state["weight"]` is the weight."""
 
+    def _for_weight(self, entry: Initializer) -> Transform:
+        return self
+
 
 def sign(x: Value) -> Value:
     return x.builder.Sign(x)
@@ -47,9 +51,16 @@ def lerp(start: Value, end: Value, share: Value | float) -> Value:
 class TransformLink(Link):
     transform: Transform
     prefix: str = ""  # of its state's names
+    by_weight: Mapping[str, Transform] | None = None
 
     def __str__(self) -> str:
         return type(self.transform).__name__
+
+    def _for_weights(self, entries: Sequence[Initializer]) -> Link:
+        return replace(self, by_weight={entry.name: self.transform._for_weight(entry) for entry in entries})
+
+    def _of(self, name: str) -> Transform:
+        return (self.by_weight or {}).get(name, self.transform)
 
     def _initial_state(self, weights: Weights, parts: Sequence[Part]) -> dict[str, np.ndarray]:
         g = type(parts[0].count.builder)()
@@ -57,7 +68,7 @@ class TransformLink(Link):
         first = {
             f"{self.prefix}{slot}/{name}": value
             for name, weight in given.items()
-            for slot, value in self._checked("init", self.transform.init(weight)).items()
+            for slot, value in self._checked("init", self._of(name).init(weight)).items()
         }
         arrays = export.evaluate(g, {given[name]: weights[name] for name in given}, [*first.values()]) if first else []
         return dict(zip(first, arrays, strict=True))
@@ -70,7 +81,7 @@ class TransformLink(Link):
         directions, ungated = {}, dict(update.ungated)
         for name, gradient in update.gradients.items():
             weight = update.state[WEIGHT + name]
-            results = self.transform.update(gradient * update.scale.astype(gradient), {**held[name], _WEIGHT: weight})
+            results = self._of(name).update(gradient * update.scale.astype(gradient), {**held[name], _WEIGHT: weight})
             if not isinstance(results, tuple) or len(results) != 2 or not isinstance(results[1], Mapping):
                 raise InputError(f"{self}.update must return the direction and the next state, which is a dict.")
             after = self._checked("update", {slot: value for slot, value in results[1].items() if slot != _WEIGHT})
