@@ -34,10 +34,12 @@ struct Scrambler {
 struct DropoutSeed {
   Scrambler of_key[Scrambler::kKeys];
 
+  // The step's upper 32 bits are added to every position.
   ORT_OPS_HOST_DEVICE Scrambler at_step(int64_t step) const {
     Scrambler scrambler{};
-    const uint32_t place = residue(step);
+    const uint32_t place = residue(static_cast<uint32_t>(step)), shift = residue(static_cast<uint64_t>(step) >> 32);
     for (int k = 0; k < Scrambler::kKeys; ++k) scrambler.keys[k] = of_key[k](place) % Scrambler::kKeyLimit;
+    scrambler.keys[0] = wrapped(scrambler.keys[0] + shift);
     return scrambler;
   }
 };

@@ -50,7 +50,7 @@ def _images(folder: Path, random: np.random.Generator | None = None) -> tuple[np
     sized = [
         (_tilted(each, random) if random else each).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR) for each in images
     ]
-    x = (np.stack(sized) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+    x = (np.array(sized) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
     return x.transpose(0, 3, 1, 2).astype(np.float32), np.array(
         [sorted(_NAMES).index(path.parent.name) for path in paths]
     )

@@ -58,8 +58,9 @@ def write(folder: Path, rows: int) -> None:
 
 
 def train(folder: Path, backend: str) -> None:
-    options = {"loss": "binary_cross_entropy", "carry": {"state": "stateN"}, "window": 16, "frozen": "*stft*"}
-    trainer = ort_ops.Trainer(folder / "model.onnx", backend, lr=3e-4, **options)
+    trainer = ort_ops.Trainer(
+        folder / "model.onnx", backend, loss="binary_cross_entropy", lr=3e-4, carry={"state": "stateN"}, frozen="*stft*"
+    )
     trainer.fit(folder / "train.npz", epochs=4, batch_size=8)
     trainer.export(folder / "tuned.onnx")
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from ort_ops.cli import check, info, profile, train, transform
 from ort_ops.errors import Error
+from ort_ops.runtime.processes.group import ALONE, Group, end_job, world
 
 _INTERRUPTED = 130  # as shells report Ctrl-C
 
@@ -21,18 +22,32 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _warn(group: Group, message: object) -> None:
+    if not group.rank:
+        print(f"warning: {message}", file=sys.stderr)
+
+
+def _report(group: Group, message: str) -> None:
+    if not group.have_all_failed():
+        end_job(f"Process {group.rank}: {message}")
+    if not group.rank:
+        print(f"error: {message}", file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # labels may not fit the terminal's encoding
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        group = ALONE
+        warnings.showwarning = lambda message, *_, **__: _warn(group, message)
         try:
+            group = world() if getattr(arguments, "distributed", False) else ALONE
             return arguments.run(arguments) or 0
         except Error as error:
-            print(f"error: {error}", file=sys.stderr)
+            _report(group, str(error))
         except MemoryError:
-            print("error: Out of memory. Try a smaller --batch-size.", file=sys.stderr)
+            _report(group, "Out of memory. Try a smaller --batch-size.")
         except BrokenPipeError:  # as after `| head`
             sys.stdout = None  # or flushing it at exit would fail again
         except KeyboardInterrupt:

@@ -43,6 +43,8 @@ def add_to(commands: Any) -> None:
         action=argparse.BooleanOptionalAction,
         help="adapters into the model (default: unless they round away)",
     )
+    add("--distributed", action="store_const", const=True, help="under mpiexec or srun, train one model")
+    add("--sharded", action="store_const", const="sharded", dest="distributed", help="and divide the optimiser's state")
     add("--quiet", action="store_true", help="print only warnings and errors")
 
     add = parser.add_argument_group("data").add_argument
@@ -107,7 +109,7 @@ def add_to(commands: Any) -> None:
     add("--checkpoint", metavar="FOLDER", help="saved after each epoch (default: OUT.onnx.checkpoint, on Ctrl-C)")
     add("--checkpoint-every", type=int, metavar="N", help="and every N steps")
     add("--resume", action="store_true", help="go on from the checkpoint, with its model, loss and optimiser")
-    parser.set_defaults(default_of=parser.get_default)
+    parser.set_defaults(distributed=False, default_of=parser.get_default)
 
 
 def _configured(kind: Any, label: str, **options: Any) -> Any:
@@ -159,7 +161,11 @@ def _number(text: str) -> float:
 def _new_trainer(arguments: argparse.Namespace, scratch: Path) -> CommandTrainer:
     options = {**shared.selection(arguments), "loss": _loss(arguments), "optimizer": _optimizer(arguments)}
     options |= {"precision": arguments.precision, "recompute": arguments.recompute}
-    options |= {"carry": arguments.carry and dict(arguments.carry), "window": arguments.window}
+    options |= {
+        "distributed": arguments.distributed,
+        "carry": arguments.carry and dict(arguments.carry),
+        "window": arguments.window,
+    }
     model, head = (
         arguments.model,
         given(pooling=arguments.pooling, mask=arguments.mask, replace=arguments.replace_head or None),
@@ -209,7 +215,9 @@ def run(arguments: argparse.Namespace) -> None:
         )
     with tempfile.TemporaryDirectory(prefix="ort-ops-", ignore_cleanup_errors=True) as scratch:
         if arguments.resume:
-            trainer = CommandTrainer.load(folder, arguments.backend, threads=arguments.threads)
+            trainer = CommandTrainer.load(
+                folder, arguments.backend, threads=arguments.threads, distributed=arguments.distributed
+            )
             resuming.compare(arguments, trainer.command, folder)
             trainer.lr = trainer.lr if arguments.lr is None else arguments.lr
         else:
@@ -221,6 +229,8 @@ def run(arguments: argparse.Namespace) -> None:
         except Error as error:
             trainer.save(folder)
             raise InputError(f"{error} The run is saved in '{folder}'; --resume writes the model again.") from None
+    if trainer.rank:
+        return
     if arguments.history:
         trainer.history.to_csv(arguments.history)
     if arguments.plot:
@@ -262,6 +272,6 @@ def _fit(trainer: CommandTrainer, arguments: argparse.Namespace, folder: Path) -
         trainer.save(folder)
         raise InputError(f"{error} The run is saved in '{folder}'; --resume goes on from there.") from None
     except KeyboardInterrupt:
-        if (folder / checkpoint.MANIFEST).exists():
+        if (folder / checkpoint.MANIFEST).exists() and not trainer.rank:
             print("To go on, run the same command with --resume.", file=sys.stderr)
         raise

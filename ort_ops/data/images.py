@@ -21,7 +21,7 @@ from ort_ops import arguments
 from ort_ops.data import labels, pictures
 from ort_ops.data.batches import Inputs
 from ort_ops.data.ports import Port
-from ort_ops.data.sources import Batches, Batching, Conventions, Openable, Rows, Source
+from ort_ops.data.sources import Batches, Batching, Conventions, Openable, Rows, Source, Spread
 from ort_ops.errors import InputError, some
 from ort_ops.ir import dims
 
@@ -68,6 +68,9 @@ class ImageFolder(Openable):
 
     @cached_property
     def _files(self) -> list[tuple[Path, str]]:
+        return self._find(lambda work, items: work(items))
+
+    def _find(self, spread: Spread) -> list[tuple[Path, str]]:
         """Each is decoded once now, so that none fails after hours."""
         root = Path(self.path)
         try:
@@ -76,7 +79,7 @@ class ImageFolder(Openable):
         except OSError as error:
             raise InputError(f"Cannot read the folder '{error.filename}': {error.strerror}. Check the path.") from None
         with ThreadPoolExecutor(_THREADS) as threads:
-            are_good = list(threads.map(_can_be_decoded, (path for path, _ in found)))
+            are_good = spread(lambda paths: list(threads.map(_can_be_decoded, paths)), [path for path, _ in found])
         bad = [path for (path, _), is_good in zip(found, are_good, strict=True) if not is_good]
         loose = [entry for entry in entries if not entry.is_dir()]
         for paths, reason in (
@@ -95,7 +98,9 @@ class ImageFolder(Openable):
             raise InputError(f"'{root}' seems to be split already. Pass its folder of training images.")
         return good
 
-    def _open(self, inputs: Inputs, conventions: Conventions) -> Source:
+    def _open(self, inputs: Inputs, conventions: Conventions, spread: Spread) -> Source:
+        if spread(lambda items: ["_files" not in vars(self) for _ in items], [None])[0]:
+            vars(self)["_files"] = self._find(spread)
         ports, target = [port for port in inputs.entries.values() if port.target is None], inputs.labelled
         if len(ports) != 1 or len(inputs.entries) != 1 + (target is not None):
             raise InputError(f"A folder gives an image and a class, but the inputs are {some(inputs.entries)}.")
@@ -188,7 +193,14 @@ class _Images(Rows):
             threads.shutdown(cancel_futures=True)
 
     def _batch(self, rows: np.ndarray, images: Sequence[np.ndarray]) -> dict[str, Any]:
-        return {self.format.port.name: np.stack(images), **{name: each[rows] for name, each in self.arrays.items()}}
+        wanted = self.format
+        shape = (
+            (wanted.depth, wanted.height, wanted.width)
+            if wanted.has_channels_first
+            else (wanted.height, wanted.width, wanted.depth)
+        )
+        stacked = np.stack(images) if images else np.zeros((0, *shape), wanted.port.dtype)
+        return {wanted.port.name: stacked, **{name: each[rows] for name, each in self.arrays.items()}}
 
     def _pixels(self, row: int, epoch: int | None) -> np.ndarray:
         """With an epoch it is augmented, in a way that only the seed, the epoch and the row decide."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
@@ -24,6 +25,8 @@ from ort_ops.ragged.tensor import RaggedArray
 
 _SHUFFLING, _HOLDING_OUT = 0, 1  # independent random streams of one seed
 Batches = Iterator[tuple[Any, np.ndarray | None]]  # each with its rows' numbers, where known
+Spread = Callable[[Callable[[Any], Any], Any], Any]  # does work on a list of items, and may share them among processes
+_COMPARED_ROWS = 256  # of an array on disk
 
 
 class Conventions(Protocol):
@@ -42,16 +45,20 @@ class Batching:
     shuffle: bool = False
     drop_last: bool = False
     augment: bool = False
+    part: tuple[int, int] = (0, 1)  # which of how many even parts of each batch to give
 
     def in_order(self) -> Batching:
         return replace(self, shuffle=False, drop_last=False, augment=False)
+
+    def part_of(self, rows: np.ndarray) -> np.ndarray:
+        return np.array_split(rows, self.part[1])[self.part[0]] if self.part[1] > 1 else rows
 
 
 class Openable(ABC):
     """Data that makes its own source."""
 
     @abstractmethod
-    def _open(self, inputs: Inputs, conventions: Conventions) -> Source: ...
+    def _open(self, inputs: Inputs, conventions: Conventions, spread: Spread) -> Source: ...
 
 
 class Source(ABC):
@@ -69,6 +76,10 @@ class Source(ABC):
 
     @abstractmethod
     def batches(self, batching: Batching, epoch: int, skip: int = 0) -> Batches: ...
+
+    def checksum(self) -> int:
+        """Equal for equal data, as far as that can be told cheaply."""
+        return 0
 
 
 def _permutation(size: int, *key: int) -> np.ndarray:
@@ -111,12 +122,22 @@ class Rows(Source):
         for chosen in self._choices(batching, epoch, skip):
             yield self._take(chosen), chosen
 
+    def checksum(self) -> int:
+        sample = self.rows[:: 1 + len(self.rows) // _COMPARED_ROWS]
+        is_on_disk = any(isinstance(each, DiskArray) for each in self.arrays.values())
+        arrays = (np.asarray(each) for each in (self._take(sample) if is_on_disk else self.arrays).values())
+        sums = [
+            zlib.crc32(repr(x.tolist()).encode() if x.dtype == object else x.ravel().view(np.uint8).data)
+            for x in arrays
+        ]
+        return zlib.crc32(repr(sums).encode())
+
     def _choices(self, batching: Batching, epoch: int, skip: int) -> Iterator[np.ndarray]:
         rows = self.rows
         if batching.shuffle:
             rows = rows[_permutation(len(rows), self.conventions.seed, _SHUFFLING, epoch)]
         for index in range(skip, self.count(batching)):
-            yield rows[index * batching.size : (index + 1) * batching.size]
+            yield batching.part_of(rows[index * batching.size : (index + 1) * batching.size])
 
     def split(self, share: float) -> tuple[Rows, Rows]:
         """The rows to train on, and this share of them held out."""
@@ -132,6 +153,7 @@ class Stream(Source):
     """Batches that the caller makes."""
 
     given: Iterable[Any] | Callable[[int], Iterable[Any]]
+    as_rows: Callable[[Any], Rows]  # of one batch
     is_under_way: bool = False  # an iterator that an earlier fit has already drawn from
 
     def check(self, batching: Batching, passes: int) -> None:
@@ -153,7 +175,8 @@ class Stream(Source):
     def batches(self, batching: Batching, epoch: int, skip: int = 0) -> Batches:
         made = self.given if isinstance(self.given, Iterable) else self.given(epoch)
         for batch in islice(made, 0 if self.is_under_way else skip, None):
-            yield batch, None
+            whole = self.as_rows(batch) if batching.part[1] > 1 else None
+            yield batch if whole is None else whole._take(batching.part_of(whole.rows)), None
 
 
 def _is_column(data: Any) -> bool:
@@ -163,14 +186,16 @@ def _is_column(data: Any) -> bool:
 class Opener:
     """Makes sources that fit the inputs. The first text labels and table columns that it sees become conventions."""
 
-    def __init__(self, inputs: Inputs, conventions: Conventions) -> None:
-        self._inputs, self._conventions = inputs, conventions
+    def __init__(
+        self, inputs: Inputs, conventions: Conventions, spread: Spread = lambda work, items: work(items)
+    ) -> None:
+        self._inputs, self._conventions, self._spread = inputs, conventions, spread
         self._last_iterator: object = None
 
     def open_pair(self, data: Any, validation: Any) -> tuple[Source, Source | None]:
         training = self.open(data)
         if isinstance(data, Iterator):
-            training, self._last_iterator = Stream(data, data is self._last_iterator), data
+            training, self._last_iterator = Stream(data, self._rows, data is self._last_iterator), data
         if not isinstance(validation, Real):
             return training, None if validation is None else self.open(validation)
         share = arguments.number("validation, as a share of the rows,", validation, above_zero=True, below=1)
@@ -180,7 +205,7 @@ class Opener:
 
     def open(self, data: Any) -> Source:
         if isinstance(data, Openable):
-            return data._open(self._inputs, self._conventions)
+            return data._open(self._inputs, self._conventions, self._spread)
         if isinstance(data, str | os.PathLike):
             data = DataFile(data)
         if isinstance(data, DataFile):
@@ -199,7 +224,7 @@ class Opener:
         if isinstance(data, tuple) and is_listed and not isinstance(data[0], Mapping | tuple):
             return self._rows(data)
         if isinstance(data, Iterable) or callable(data):
-            return Stream(data)
+            return Stream(data, self._rows)
         raise InputError(f"The data is a {type(data).__name__}, but must be arrays, a file or an iterable of batches.")
 
     def _classes(self) -> labels.Classes | None:

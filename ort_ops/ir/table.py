@@ -137,7 +137,7 @@ _row("Dropout", is_pure=False, is_batched=True, aliases=True, settings=(1,))
 _row("NonMaxSuppression", is_pure=False, settings=(3, 4))
 _row("STFT", is_pure=False, settings=(2,))
 
-_row("Region", domain=GENERATED)
+_row("Receive Region Send", domain=GENERATED)
 _row("FusedMatMul SkipLayerNormalization SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 _row("MatMulNBits", domain=MICROSOFT, settings=(2, 3))
 # These are not known to be pure.

@@ -11,6 +11,7 @@ from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank
 
 PRIME = 2**31 - 1  # squares of residues fit int64
 _KEYS = 4
+_STEPS = 2**32  # what Step holds above this is added to every position
 _KEY_LIMIT = 2**29  # leaves room for 2^31 positions before the first square overflows
 
 
@@ -29,7 +30,14 @@ def _random_integers(positions: Any, step: Any, keys: Sequence[int], mod: Callab
             x = mod(x * x + by[index], PRIME)
         return x
 
-    return scramble(positions, mod(scramble(step, np.array(keys, np.int64).reshape(_KEYS, _KEYS)), _KEY_LIMIT))
+    own = mod(step, _STEPS)
+    shift = step / _STEPS if isinstance(step, Value) else step // _STEPS
+    return scramble(positions + shift, mod(scramble(own, np.array(keys, np.int64).reshape(_KEYS, _KEYS)), _KEY_LIMIT))
+
+
+def shifted(step: Value, by: Value) -> Value:
+    """The input Step that draws this step's mask from a later position on."""
+    return step + step.builder.Mod(by, PRIME) * _STEPS
 
 
 def kept(like: Value, step: Value, ratio: Value, keys: Sequence[int]) -> Value:

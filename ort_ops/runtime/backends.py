@@ -57,7 +57,7 @@ def resolve(backend: str, device: int = 0) -> str:
     check_runtime()
     if backend == "auto":
         chosen = next(name for name in _AUTOMATIC if problem_of(name) is None)
-        if chosen != "cuda" and _gpu_count():
+        if chosen != "cuda" and gpu_count():
             warnings.warn(
                 f"This machine has a GPU, but the {chosen} back end runs instead. {problem_of('cuda')} "
                 f"To use no GPU, pass backend={chosen!r} (--backend {chosen}).",
@@ -113,7 +113,7 @@ def _run_a_kernel(backend: str, providers: Sequence[Any]) -> None:
         )
 
 
-def _gpu_count() -> int | None:
+def gpu_count() -> int | None:
     """None if there is no driver."""
     try:
         driver, count = driver_library(), ctypes.c_int()
@@ -123,7 +123,7 @@ def _gpu_count() -> int | None:
 
 
 def _check_driver(device: int) -> None:
-    count, version = _gpu_count(), ctypes.c_int()
+    count, version = gpu_count(), ctypes.c_int()
     if count is None:
         raise BackendError("No NVIDIA driver was found. It needs an NVIDIA GPU with driver 580 or newer.")
     if not 0 <= device < count:

@@ -22,6 +22,7 @@ class HostState(State):
         self._placement, self.variants = placement, Variants(model, overwritten, definitions.ON_THE_CPU)
         block = np.empty(self.layout.size + ALIGNMENT, np.uint8)
         self._block = block[-block.ctypes.data % ALIGNMENT :]
+        self.address = self._block.ctypes.data
         for name, array in arrays.items():
             self.write(name, array)
         if not placement.has_own_kernels:
@@ -77,6 +78,6 @@ class HostState(State):
 
     def _bind_step(self, session: Session) -> ort.IOBinding:
         binding, base = self._bind_state(session), self._block.ctypes.data
-        for name, slot in self.layout.outputs.items():
-            binding.bind_output(name, *slot.at(HOST, base))
+        for port in session.get_outputs():
+            binding.bind_output(port.name, *self.layout.outputs[port.name].at(HOST, base))
         return binding

@@ -95,6 +95,7 @@ class State(ABC):
 
     layout: Layout
     variants: Variants
+    address: int  # of the block that the layout describes
 
     @property
     def names(self) -> list[str]:

@@ -63,11 +63,15 @@ class StepModel:
         return (self.outputs["loss"].dtype or dtypes.FLOAT).numpy()
 
     def in_place(self, names: Collection[str]) -> set[str]:
-        """Those of the state's tensors whose next values can be written over them."""
+        """Those of the state's tensors whose next values can be written over them, or that the step leaves alone."""
         if not self.placement.has_own_kernels:
             return set()
-        pairs = {name: (self.builder.inputs[name], self.outputs[NEXT + name]) for name in names}
-        return in_place.overwritable(self.builder.nodes, pairs, list(self.outputs.values()))
+        pairs = {
+            name: (self.builder.inputs[name], self.outputs[NEXT + name])
+            for name in names
+            if NEXT + name in self.outputs
+        }
+        return in_place.overwritable(self.builder.nodes, pairs, list(self.outputs.values())) | {*names} - {*pairs}
 
     def open_step(self, options: ort.SessionOptions, providers: Sequence[Any]) -> Session:
         """A session of the graph as it now stands."""

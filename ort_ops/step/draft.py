@@ -32,6 +32,7 @@ class Draft:
     read_by_loss: set[Value | None] = field(init=False)  # as the model had them, before any was fused
     forward_nodes: set[Node] = field(init=False)
     parts: list[Part] = field(init=False)  # all that the update knows of the gradients
+    agreed: tuple[int, Value] | None = None  # how many of the checks all processes have compared, and their status
     state: dict[str, np.ndarray] = field(default_factory=dict)  # its first values, by input name
     outputs: dict[str, Value] = field(init=False)
     description: Description = field(init=False)

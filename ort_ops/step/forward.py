@@ -35,14 +35,18 @@ def _without_dropout(node: Node) -> Results:
     return [node.input(0), node.builder.Expand(True, idioms.shape_of(node.input(0)))]
 
 
-def enter_training_mode(draft: Draft) -> None:
+def enter_training_mode(
+    draft: Draft,
+    step_for: Callable[[Value, Value], Value] = lambda step, dropped: step,
+    batch_norm: Callable[[Node, Value, Value], tuple[Value, Value, Value]] = batch_norm,
+) -> None:
     """Make Dropout and BatchNormalization live, and let gradients cross rounding where adapters need that."""
     g, plan, options, statistics, streams = draft.g, draft.plan, draft.options, draft.statistics, count()
     step = Value(g, dtypes.INT64, ())
 
     def live(node: Node) -> Results:
         if node.is_a("Dropout") and options.dropout:
-            return training_mode.dropout(node, step, options.seed, next(streams))
+            return training_mode.dropout(node, step_for(step, node.input(0)), options.seed, next(streams))
         if node in plan.batch_norms:
             held = [node.input(3), node.input(4)]
             latest = [statistics[each] if each in statistics else idioms.widen(each) for each in held]

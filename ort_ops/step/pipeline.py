@@ -39,7 +39,7 @@ STEP_PASSES: Pipeline = {
     "differentiate": backward.differentiate,
     "canonicalise": lambda draft: canonicalise_gradients(draft.g),
     "batch-copies": lambda draft: batch_copies(draft.g),
-    # Only `draft.parts` leads from the gradients to the update, so an exchange between processes belongs here.
+    # Only `draft.parts` leads from the gradients to the update, so data_parallel.py adds its exchange here.
     "update": update.add_update,
     "early-shapes": lambda draft: read_shapes_early(draft.g),
     "recompute": lambda draft: (

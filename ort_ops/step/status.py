@@ -34,17 +34,17 @@ def finite_check(message: str, vector: Value) -> ValueCheck:
     return ValueCheck(message, ~(abs(vector) < np.inf), vector)
 
 
-def combine(g: Graph, checks: Sequence[ValueCheck]) -> Value:
-    """The status. Its code counts the checks from 1."""
+def combine(g: Graph, checks: Sequence[ValueCheck], earlier: tuple[int, Value] | None = None) -> Value:
+    """The status. Its code counts the checks from 1. `earlier` is the status of so many of the first."""
     status, seen, distinct = g.constant(np.zeros(4)), set(), []
-    for code, check in enumerate(checks, 1):
+    for code, check in list(enumerate(checks, 1))[earlier[0] if earlier else 0 :]:
         if origin(check.bad) not in seen:  # a repeated check can never be the first to fail
             seen.add(origin(check.bad))
             distinct.append((code, check))
     for code, check in reversed(distinct):
         evidence = (each if each.dtype == dtypes.INT64 else each.astype(dtypes.DOUBLE) for each in check.vectors[1:])
         (status,) = FIRST_FAULT(status, check.bad, *evidence, code=code)
-    return status
+    return status if earlier is None else g.Where(earlier[1][:1] > 0, earlier[1], status)
 
 
 def explain(status: np.ndarray, messages: Sequence[str], weights: Sequence[str]) -> str | None:

@@ -78,7 +78,7 @@ def _advance(
     checks.append(replace(finite, bad=finite.bad & (state[LOSS_SCALE] <= 1)) if is_scaled else finite)
     if statistics:
         checks.append(status.finite_check(_BAD_STATISTIC, sums_of_squares(list(statistics.values()))))
-    verdict = status.combine(g, checks)
+    verdict = status.combine(g, checks, draft.agreed)
 
     good = verdict[0].equal(0)
     if rows := row_counts(g, batch):
@@ -95,7 +95,7 @@ def _advance(
     changes = update.changes
     if update.checks:
         checks += update.checks
-        verdict = status.combine(g, checks)
+        verdict = status.combine(g, checks, draft.agreed)
         good = good & verdict[0].equal(0)
     # old - (old - new): unlike Where, this passes all statistics through the gate in one kernel.
     replacing = replace(update, go=good).scalars(-1, 1, 1)

@@ -97,12 +97,16 @@ class TensorBoard(Callback):
         self._writer: Any = None
 
     def on_step(self, trainer: Any, loss: float) -> None:
+        if trainer.rank:
+            return
         step = trainer.history.steps[-1]
         if self._writer is None:  # a resumed run hides what the last one wrote after its checkpoint
             self._writer = self._open(self._folder, purge_step=step, flush_secs=10)
         self._writer.add_scalar("step/loss", loss, step)
 
     def on_epoch(self, trainer: Any, row: Mapping[str, float]) -> None:
+        if trainer.rank:
+            return
         writer = self._writer = self._writer or self._open(self._folder)
         for name in row.keys() - {"epoch", "step"}:
             writer.add_scalar(f"epoch/{name}", row[name], int(row["step"]))

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ _ROWS_SHOWN = 32
 
 def save(stepper: Stepper, folder: Path) -> None:
     with stepper.lock:
-        checkpoint.save(folder, stepper.run, stepper.read())
+        stepper.group.on_first(partial(checkpoint.save, folder, stepper.run, stepper.read()))
 
 
 @dataclass
@@ -70,7 +71,8 @@ class Loop:
                     or Path(f"ort-ops-checkpoint-{self.stepper.run.identity}")
                 )
                 save(self.stepper, folder)
-                print(f"Interrupted after step {self.stepper.steps}. Saved to '{folder}'.", file=sys.stderr)
+                if not self.stepper.group.rank:
+                    print(f"Interrupted after step {self.stepper.steps}. Saved to '{folder}'.", file=sys.stderr)
             raise
         finally:
             for callback in self.callbacks:
@@ -92,8 +94,14 @@ class Loop:
         for callback in self.callbacks:
             callback._check(["loss", *measured])
         if self.folder is not None:
-            checkpoint.claim_folder(self.folder, stepper.run)
+            stepper.group.on_first(partial(checkpoint.claim_folder, self.folder, stepper.run))
         order = self.data.order(self.batching)
+        if stepper.group.size > 1:
+            data = [
+                source and (source.count(self.batching), source.checksum()) for source in (self.data, self.validation)
+            ]
+            settings = self.epochs, list(self.chosen), self.patience, self.monitor, self.folder is None, self.save_every
+            stepper.group.require_alike(data=(order, data), arguments_of_fit=settings, progress=progress)
         if progress.batch and order != progress.order:
             warnings.warn(
                 "The data, batch size or shuffling differs from that of the unfinished epoch, which starts again.",
@@ -136,7 +144,8 @@ class Loop:
 
     def _call(self, hook: Callable[[Callback], object]) -> None:
         answers = list(map(hook, self.callbacks))
-        self._is_told_to_stop |= any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
+        wish = any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
+        self._is_told_to_stop |= any(self.stepper.group.gather(wish))
 
     def _train(self, bar: tqdm) -> None:
         """The rest of the epoch. While a GPU works on one batch, the next is read and uploaded."""
@@ -153,7 +162,7 @@ class Loop:
                 self._is_whole = False
                 running = self.stepper.launch(prepared), prepared, rows
                 # A batch from an iterator could not be read again after a stop, so none is read ahead.
-                if rows is None or running[0].is_over:
+                if rows is None or self.stepper.is_over(running[0]):
                     finished, running = running, None
                     self._record(*finished, bar)
                     if self._is_told_to_stop:
@@ -170,7 +179,7 @@ class Loop:
                 loss = step.loss()
             except InputError as error:
                 where = f"That was batch {progress.batch} of epoch {progress.epoch + 1}"
-                if rows is not None and len(rows) <= _ROWS_SHOWN:
+                if rows is not None and len(rows := np.concatenate(stepper.group.gather(rows))) <= _ROWS_SHOWN:
                     where += f", with the data's rows {', '.join(map(str, rows))} (counted from 0)"
                 outcome = "only its earlier windows were trained on" if step.is_partly_done else "it changed nothing"
                 raise InputError(f"{error}\n{where}; {outcome}.") from None
@@ -213,7 +222,8 @@ class Loop:
 
         def batches() -> Iterator[Any]:
             for batch, _ in source.batches(self.batching.in_order(), self.stepper.run.progress.epoch):
-                self._stop_if_asked()
+                if self.stepper.group.size == 1:  # several go through their parts at their own pace
+                    self._stop_if_asked()
                 yield batch
 
         try:
@@ -260,7 +270,7 @@ class Loop:
         self._is_whole = True
 
     def _stop_if_asked(self) -> None:
-        if self._interrupted.is_set():
+        if any(self.stepper.group.gather(self._interrupted.is_set())):
             raise KeyboardInterrupt
 
     @contextmanager
@@ -268,7 +278,7 @@ class Loop:
         """Ctrl-C waits until the step is over. A second one ends a wait for data."""
 
         def note(*_: object) -> None:
-            if self._interrupted.is_set() and self._is_whole:
+            if self._interrupted.is_set() and self._is_whole and self.stepper.group.size == 1:
                 raise KeyboardInterrupt
             self._interrupted.set()
 

@@ -46,33 +46,49 @@ def choose(metrics: Metrics, targets: Sequence[Target]) -> Chosen:
     return chosen
 
 
-def evaluate(stepper: Stepper, data: Iterable[Any], chosen: Chosen) -> dict[str, float]:
-    stepper.finish()
+def _notes(stepper: Stepper, data: Iterable[Any], chosen: Chosen) -> dict[object, list[Any]]:
+    """Under each key one sum, or else a part for each batch, with that batch's number."""
     notes: dict[object, list[Any]] = defaultdict(list)
     has_function = any(callable(metric) for _, metric in chosen.values())
-    for batch in data:
+    for number, batch in enumerate(data):
         whole = stepper.inputs.feeds(batch, stepper.run.labels)
         targets = stepper.inputs.targets
         if has_function:  # a batch without rows may still hold empty sequences
-            notes[_LEVELS].append([whole[name].copy() for name in stepper.levels_of(targets[0].name)])
+            notes[_LEVELS].append((number, [whole[name].copy() for name in stepper.levels_of(targets[0].name)]))
         for feeds in () if batches.has_no_rows(whole) else stepper.pieces(whole, averaged=True):
             means, weights, *outputs = stepper.evaluate(stepper.evaluation, feeds, with_outputs=bool(chosen))
             _add(notes[_LOSS], np.array([means * weights, weights], np.float64))
             for name, (index, metric) in chosen.items():
                 if isinstance(metric, Metric):
                     note = metric.note(outputs[index], feeds, targets[index])
-                    _add(notes[name], note) if metric.is_summed else notes[name].append(note)
+                    _add(notes[name], note) if metric.is_summed else notes[name].append((number, note))
             if has_function:  # which sees the whole set at once
-                notes[_PAIRS].append((outputs[0], feeds[targets[0].name].copy()))
-    if not notes[_LOSS]:
+                notes[_PAIRS].append((number, (outputs[0], feeds[targets[0].name].copy())))
+    return notes
+
+
+def evaluate(stepper: Stepper, data: Iterable[Any], chosen: Chosen) -> dict[str, float]:
+    """Each process passes its part of every batch."""
+    stepper.finish()
+    notes = stepper.group.each(lambda: _notes(stepper, data, chosen))
+
+    def total(key: object) -> np.ndarray:
+        return np.sum([note for own in notes for note in own[key]], 0)
+
+    def in_order(key: object) -> list[Any]:
+        return [note for _, note in sorted((each for own in notes for each in own[key]), key=lambda each: each[0])]
+
+    if not any(own[_LOSS] for own in notes):
         raise InputError("The data to evaluate has no rows.")
-    totals, counts = np.sum(notes[_LOSS], 0)
+    totals, counts = total(_LOSS)
     results = {"loss": float((totals / np.where(counts > 0, counts, 1)).sum())}
     for name, (_, metric) in chosen.items():
         if isinstance(metric, Metric):
-            results[name] = metric.score(np.sum(notes[name], 0) if metric.is_summed else np.concatenate(notes[name]))
+            results[name] = metric.score(total(name) if metric.is_summed else np.concatenate(in_order(name)))
         else:
-            results[name] = float(metric(*(_like_target(each, notes[_LEVELS]) for each in _joined(notes[_PAIRS]))))
+            results[name] = float(
+                metric(*(_like_target(each, in_order(_LEVELS)) for each in _joined(in_order(_PAIRS))))
+            )
     return results
 
 

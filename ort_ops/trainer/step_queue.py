@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+import numpy as np
+
 from ort_ops.errors import InputError
 from ort_ops.runtime.state import Outcome
-from ort_ops.step import status
-from ort_ops.step.layout import Description
 
 
 @dataclass(eq=False)
@@ -36,8 +37,8 @@ class Step:
 class StepQueue:
     """It holds no tensor, so a loss that is kept does not keep a Trainer's memory."""
 
-    def __init__(self, description: Description, steps: int, lock: AbstractContextManager) -> None:
-        self._description, self._steps, self._lock = description, steps, lock
+    def __init__(self, explain: Callable[[np.ndarray], str | None], steps: int, lock: AbstractContextManager) -> None:
+        self._explain, self._steps, self._lock = explain, steps, lock
         self._running: deque[Step] = deque()
         self._unreported: deque[str] = deque()
 
@@ -56,11 +57,14 @@ class StepQueue:
     def refused(self, fault: str) -> Step:
         return Step(self, fault=f"Step {self.steps + 1}: {fault}")
 
-    def check_before_step(self) -> None:
-        """Raise for a bad batch that is known without waiting."""
-        while self._running and self._running[0].is_over:
+    def knows_of_a_fault(self, waits: bool = False) -> bool:
+        while self._running and (waits or self._running[0].is_over):
             self._account()
-        if self._unreported:
+        return bool(self._unreported)
+
+    def check_before_step(self, waits: bool = False) -> None:
+        """Raise for a bad batch that is not yet reported."""
+        if self.knows_of_a_fault(waits):
             raise InputError(f"{self._unreported.popleft()}\nThis call's own batch was not used; pass it again.")
 
     def finish(self, last: Step | None = None) -> None:
@@ -75,7 +79,7 @@ class StepQueue:
         step = self._running[0]
         assert step.outcome is not None
         value, verdict = step.outcome.wait()
-        fault = status.explain(verdict, self._description.messages, self._description.trained)
+        fault = self._explain(verdict)
         self._running.popleft()
         step.outcome, step.value = None, value
         if fault is None:

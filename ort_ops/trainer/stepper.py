@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from ort_ops.ir import Value
 from ort_ops.runtime import backends
 from ort_ops.runtime.gpu.state import GpuState
 from ort_ops.runtime.host_state import HostState
+from ort_ops.runtime.processes.group import ALONE, Group
 from ort_ops.runtime.session import Session, choose_backend
 from ort_ops.runtime.state import Outcome, State
 from ort_ops.runtime.step_model import Placement
@@ -33,6 +34,7 @@ from ort_ops.trainer.step_queue import Step, StepQueue
 _FAILED_NODE = re.compile(r"running (\w+) node\. Name:'(.*?)' Status Message: (?!Non-zero)(.*)", re.DOTALL)
 _NO_MEMORY = re.compile(r"out of memory|Failed to allocate memory|Available memory of", re.IGNORECASE)
 Evaluation = tuple[Session, Description]
+Explainer = Callable[[np.ndarray], str | None]  # of a status
 
 
 @dataclass
@@ -42,10 +44,13 @@ class Prepared:
     feeds: Mapping[str, np.ndarray]
     uploaded: Any = None
     fault: str | None = None
+    rows: int | None = None  # of the whole batch, if these feeds are a part
 
 
 class Stepper:
     """Threads take turns: each method holds `lock`, as must whoever uses `state` or needs two calls to be one."""
+
+    group: Group = ALONE
 
     def __init__(
         self, run: Run, state: Mapping[str, np.ndarray], backend: str, threads: int | None, providers: Any
@@ -70,14 +75,20 @@ class Stepper:
         self.description = described = run.step.description
         inputs.describe(self.fed(), described.targets, described.unused)
         inputs.batch_obstacle, inputs.of_the_model = described.batch_obstacle, {v.name for v in run.model.graph.inputs}
-        kind = GpuState if backends.CUDA in backends.provider_names(self._placement.providers) else HostState
-        self.state: State = kind(run.step.linked(run.model), state, self._placement)
-        self._queue = StepQueue(described, int(state[layout.STEP]), self.lock)
+        self.state = self._new_state(run.step.linked(run.model), state)
+        self._queue = StepQueue(self._explainer(), int(state[layout.STEP]), self.lock)
         self._predictions: dict[bool, Evaluation] = {}
         vars(self).pop("evaluation", None)
         # A user who did not ask for float16 does not expect the first batches to be spent on finding its scale.
         is_unasked = layout.LOSS_SCALE in state and described.precision != "float16"
         self._seeks_scale = is_unasked and not state[layout.STEP]
+
+    def _new_state(self, step: StepGraph, state: Mapping[str, np.ndarray]) -> State:
+        kind = GpuState if backends.CUDA in backends.provider_names(self._placement.providers) else HostState
+        return kind(step, state, self._placement)
+
+    def _explainer(self) -> Explainer:
+        return partial(status.explain, messages=self.description.messages, weights=self.description.trained)
 
     @cached_property
     def evaluation(self) -> Evaluation:
@@ -155,7 +166,7 @@ class Stepper:
         with self.lock, interrupts.postponed():
             for name, array in state.items():
                 self.state.write(name, array)
-            self._queue = StepQueue(self.description, self.scalar(layout.STEP), self.lock)
+            self._queue = StepQueue(self._explainer(), self.scalar(layout.STEP), self.lock)
             self._seeks_scale &= not self.steps
 
     def prepare(self, batch: Any) -> Prepared:
@@ -172,17 +183,31 @@ class Stepper:
         """Start a step. What is wrong with the batch is left for `Step.loss` to raise."""
         queue = self._queue
         with self.lock:
-            queue.check_before_step()
+            self._check_before_step()
             if batch.uploaded is None:
                 return Step(queue) if batch.fault is None else queue.refused(batch.fault)
             for observer in self.observers:
                 observer(self, batch.feeds)
             try:
-                with interrupts.postponed(), _explained(batch.feeds):
-                    outcome = self._seek_scale(batch) if self._seeks_scale else self.state.advance(batch.uploaded)
-                    return queue.started(outcome, batches.row_count(batch.feeds))
+                with interrupts.postponed(), explained(batch.feeds):
+                    outcome = (
+                        self._seek_scale(batch) if self._seeks_scale else self._advance(batch.uploaded, batch.feeds)
+                    )
+                    return queue.started(outcome, batch.rows or batches.row_count(batch.feeds))
             except InputError as error:
                 return queue.refused(str(error))
+
+    def is_over(self, step: Step) -> bool:
+        return step.is_over
+
+    def _check_before_step(self) -> None:
+        self._queue.check_before_step()
+
+    def _advance(self, uploaded: Any, feeds: Mapping[str, np.ndarray]) -> Outcome:
+        return self.state.advance(uploaded)
+
+    def _upload_again(self, feeds: Mapping[str, np.ndarray]) -> Any:
+        return self.state.upload(feeds)
 
     def _seek_scale(self, batch: Prepared) -> Outcome:
         """Repeat the batch for as long as it overflows, and so halves the loss scale."""
@@ -190,7 +215,7 @@ class Stepper:
         moving = [name for name in self.state.names if name.startswith(layout.WEIGHT) and name not in trained]
         before, uploaded = {name: self.state.read(name) for name in (layout.STEP, *moving)}, batch.uploaded
         while True:
-            scale, outcome = self.scalar(layout.LOSS_SCALE), self.state.advance(uploaded)
+            scale, outcome = self.scalar(layout.LOSS_SCALE), self._advance(uploaded, batch.feeds)
             self._seeks_scale = bool(outcome.wait()[1].any())
             if self.scalar(layout.LOSS_SCALE) == scale:
                 return outcome
@@ -212,11 +237,11 @@ class Stepper:
         """Update from the batches accumulated so far. The step needs feeds to run, but these count for nothing."""
         with self.lock, interrupts.postponed():
             self.finish()
-            waiting, uploaded = self.scalar(layout.ACCUMULATED), self.state.upload(feeds)
+            waiting, uploaded = self.scalar(layout.ACCUMULATED), self._upload_again(feeds)
             self.write(layout.ACCUMULATED, self.description.batches_per_update)
             try:
-                with _explained(feeds):
-                    self.state.advance(uploaded).wait()
+                with explained(feeds):
+                    self._advance(uploaded, feeds).wait()
             except InputError:
                 self.write(layout.ACCUMULATED, waiting)
                 raise
@@ -232,7 +257,7 @@ class Stepper:
 
     def fetch(self, evaluation: Evaluation, feeds: Mapping[str, np.ndarray], names: Sequence[str]) -> list[np.ndarray]:
         session, description = evaluation
-        with self.lock, _explained(feeds):
+        with self.lock, explained(feeds):
             verdict, *results = self.state.run(
                 session, {name: feeds[name] for name in description.batch}, ["status", *names]
             )
@@ -242,16 +267,16 @@ class Stepper:
 
 
 @contextmanager
-def _explained(feeds: Mapping[str, np.ndarray]) -> Iterator[None]:
+def explained(feeds: Mapping[str, np.ndarray]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         if isinstance(error, Error) and not _NO_MEMORY.search(str(error)):
             raise
-        raise InputError(_explain(str(error), feeds)) from None
+        raise InputError(_failure(str(error), feeds)) from None
 
 
-def _explain(failure: str, feeds: Mapping[str, np.ndarray]) -> str:
+def _failure(failure: str, feeds: Mapping[str, np.ndarray]) -> str:
     shapes = "The batch has " + ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
     if _NO_MEMORY.search(failure):
         return f"Memory ran out. {shapes}. Use smaller batches, a half `precision`, or `recompute`."

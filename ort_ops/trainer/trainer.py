@@ -7,8 +7,9 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial, total_ordering
 from pathlib import Path
 from typing import Any, Self
@@ -25,9 +26,10 @@ from ort_ops.passes.adapt import linear_models, write_back
 from ort_ops.passes.model import lora
 from ort_ops.passes.program import through_graph
 from ort_ops.passes.schedule import lower
-from ort_ops.step import layout
+from ort_ops.runtime.processes.group import ALONE, warn_of_copies, world
+from ort_ops.step import data_parallel, layout
 from ort_ops.step.options import Options
-from ort_ops.step.pipeline import Inference, build_step
+from ort_ops.step.pipeline import STEP_PASSES, Inference, build_step
 from ort_ops.step.plan import make_plan, plan_with_batch_axis
 from ort_ops.target import Target
 from ort_ops.trainer import callbacks as calling
@@ -35,6 +37,7 @@ from ort_ops.trainer import checkpoint, exchange, loop, observers, prediction
 from ort_ops.trainer import metrics as measuring
 from ort_ops.trainer.history import History
 from ort_ops.trainer.monitor import Monitor
+from ort_ops.trainer.parallel import ParallelStepper, is_parallel
 from ort_ops.trainer.run import Run, new_identity
 from ort_ops.trainer.step_queue import Step
 from ort_ops.trainer.stepper import Stepper
@@ -80,11 +83,17 @@ def _add_batch_axis(stepper: Stepper, options: Options) -> None:
             plan = plan_with_batch_axis(run.model, run.adapters, options)
         except ModelError as error:
             raise InputError(f"The data has a batch axis, but the model has none. {error}") from None
-        run.step = build_step(plan, options)[0]
+        run.step = build_step(plan, options, data_parallel.PASSES if is_parallel(run) else STEP_PASSES)[0]
         run.evaluation = cache(partial(Inference(run.model, plan.adaptation, set(state)).evaluation, options))
         run.former_identity, run.identity = run.identity, new_identity()  # a checkpoint's graphs never change
         stepper.inputs.add_batch_axis = None
         stepper.start(state)
+
+
+def _checked(distributed: bool | str) -> bool | str:
+    if not isinstance(distributed, bool) and distributed != "sharded":
+        raise InputError(f"distributed is {distributed!r}, but must be True, False or 'sharded'.")
+    return distributed
 
 
 def _own_labels(model: onnx_ir.Model, target: Target) -> list[str] | None:
@@ -96,7 +105,8 @@ class Trainer:
     """Trains a model, keeping its weights and the optimiser's state on the device.
 
     `options` are those of `training_model`. `labels` names the classes in order. `threads` limits the
-    CPU threads, and `providers` goes to ONNX Runtime.
+    CPU threads, and `providers` goes to ONNX Runtime. With `distributed`, all processes that MPI started train one
+    model, and must make the same calls; "sharded" also divides the optimiser's state among them.
     """
 
     def __init__(
@@ -107,18 +117,21 @@ class Trainer:
         labels: Iterable[object] | None = None,
         threads: int | None = None,
         providers: Any = None,
+        distributed: bool | str = False,
         **options: Any,
     ) -> None:
-        chosen = Options.of(options)
+        chosen, passes = Options.of(options), data_parallel.PASSES if _checked(distributed) else STEP_PASSES
+        if distributed and chosen.carry:
+            raise InputError("A model with `carry` trains in one process. Leave out `distributed`.")
         plan = make_plan(model, chosen)
         plan.warn()
-        checks_statistics = chosen.batch_norm == "auto" and observers.has_learnt_statistics(plan)
-        step, state = build_step(plan, chosen)
+        checks_statistics = chosen.batch_norm == "auto" and not distributed and observers.has_learnt_statistics(plan)
+        step, state = build_step(plan, chosen, passes)
         inference = Inference(plan.model, plan.adaptation, set(state))
         run = Run(
             plan.model, step, cache(partial(inference.evaluation, chosen)), plan.adapters, chosen.seed, plan.sources
         )
-        self._start(run, state, backend, threads, providers)
+        self._start(run, state, backend, threads, providers, distributed)
         if checks_statistics:
             self._stepper.observers.append(observers.BatchStatisticsCheck(chosen))
         if not plan.adaptation.adds_batch_axis and not plan.adaptation.carry and plan.batch_obstacle is None:
@@ -129,29 +142,64 @@ class Trainer:
         elif labelled is not None:
             run.labels = labelling.stored(plan.model.metadata_props, labelled) or _own_labels(plan.model, labelled)
 
-    def _start(self, run: Run, state: dict[str, np.ndarray], backend: str, threads: int | None, providers: Any) -> None:
+    def _start(
+        self,
+        run: Run,
+        state: dict[str, np.ndarray],
+        backend: str,
+        threads: int | None,
+        providers: Any,
+        distributed: bool | str,
+    ) -> None:
         threads = None if threads is None else arguments.whole("threads", threads, 1)
-        kind = StreamingStepper if run.adaptation.carry else Stepper
+        kind: Callable[..., Stepper] = StreamingStepper if run.adaptation.carry else Stepper
+        if is_parallel(run):
+            kind = partial(
+                ParallelStepper, group=world() if distributed else ALONE, is_sharded=distributed == "sharded"
+            )
+        elif distributed:
+            raise InputError(
+                "This run was begun without `distributed`, so its step has no exchange. Make a Trainer with "
+                "distributed=True, and give its load_state the `state()` of this one."
+            )
+        if not distributed:
+            warn_of_copies()
         self._run, self._stepper = run, kind(run, state, backend, threads, providers)
         if self._stepper.description.ends_at_zero:
             self._stepper.observers.append(observers.ScheduleEndCheck())
         self._fitting_thread: int | None = None
         files.page_out(run.model)
-        self._sources = sources.Opener(self._stepper.inputs, run)
+        self._sources = sources.Opener(self._stepper.inputs, run, self._stepper.group.spread)
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], backend: str = "auto", *, threads: int | None = None, providers: Any = None
+        cls,
+        path: str | os.PathLike[str],
+        backend: str = "auto",
+        *,
+        threads: int | None = None,
+        providers: Any = None,
+        distributed: bool | str = False,
     ) -> Self:
-        """The trainer that `save` wrote to this folder, on any back end."""
+        """The trainer that `save` wrote to this folder, on any back end and any number of processes."""
         trainer = cls.__new__(cls)
-        trainer._start(*checkpoint.load(Path(path)), backend, threads, providers)
+        trainer._start(*checkpoint.load(Path(path)), backend, threads, providers, _checked(distributed))
         return trainer
 
     @property
     def backend(self) -> str:
         """The back end in use; never "auto"."""
         return self._stepper.backend
+
+    @property
+    def rank(self) -> int:
+        """This process's number, from 0."""
+        return self._stepper.group.rank
+
+    @property
+    def processes(self) -> int:
+        """How many train together."""
+        return self._stepper.group.size
 
     @property
     def steps(self) -> int:
@@ -180,12 +228,17 @@ class Trainer:
     def step(self, batch: Any) -> StepLoss:
         """Train on one batch: a dict of arrays by input name, or a tuple in the inputs' order.
 
+        Each process of a distributed run passes its own rows, and gets the loss over all of them.
+
         It may return while a GPU still works. A bad batch changes nothing, and its error comes by the next
         `float(loss)`, `weights`, `save` or `export`.
         """
         with self._stepper.lock:
             self._refuse_during_fit()
             return StepLoss(self._stepper.step(batch))
+
+    def _batching(self, size: int) -> sources.Batching:
+        return sources.Batching(arguments.whole("batch_size", size, 1), part=(self.rank, self.processes))
 
     def _refuse_during_fit(self) -> None:
         if self._fitting_thread not in (None, threading.get_ident()):
@@ -228,7 +281,7 @@ class Trainer:
         The folder `checkpoint` is saved to after each epoch, every `checkpoint_every` steps, and on Ctrl-C.
         """
         epochs = arguments.whole("epochs", epochs)
-        batching = sources.Batching(arguments.whole("batch_size", batch_size, 1), bool(shuffle), bool(drop_last), True)
+        batching = replace(self._batching(batch_size), shuffle=bool(shuffle), drop_last=bool(drop_last), augment=True)
         if (
             patience is not None
             and arguments.whole("patience", patience, 1)
@@ -244,7 +297,7 @@ class Trainer:
         if held_out is not None:
             held_out.check(batching.in_order(), passes=epochs)
         folder = None if checkpoint is None else Path(checkpoint)
-        settings = epochs, batching, chosen, patience, folder, checkpoint_every, progress
+        settings = epochs, batching, chosen, patience, folder, checkpoint_every, False if self.rank else progress
         watchers = Monitor.of(monitor, mode), calling.listed(callbacks), self
         with self._fitting():
             loop.Loop(self._stepper, training, held_out, *settings, *watchers).fit()
@@ -252,7 +305,7 @@ class Trainer:
 
     def evaluate(self, data: Any, batch_size: int = 32, *, metrics: measuring.Metrics = ()) -> dict[str, float]:
         """The loss and metrics over all of `data`, in inference mode."""
-        batching = sources.Batching(arguments.whole("batch_size", batch_size, 1))
+        batching = self._batching(batch_size)
         chosen, source = measuring.choose(metrics, self._stepper.inputs.targets), self._sources.open(data)
         source.check(batching, passes=1)
         return measuring.evaluate(self._stepper, (batch for batch, _ in source.batches(batching, 0)), chosen)
@@ -294,6 +347,12 @@ class Trainer:
         Replacing the file that the model came from takes `overwrite=True`. Adapters are merged into their float
         matrices unless rounding would lose much of them; `merge` decides for all.
         """
+        if path is None:
+            return self._export(None, overwrite, merge)
+        self._stepper.finish()
+        return self._stepper.group.each(lambda: None if self.rank else self._export(path, overwrite, merge))[0]
+
+    def _export(self, path: files.Destination | None, overwrite: bool, merge: bool | None) -> Any:
         run = self._run
         if path is not None:
             writing.check_destination(path, () if overwrite else run.sources, ", or pass overwrite=True")

@@ -14,7 +14,7 @@ import onnxruntime as ort
 from ort_ops.runtime.cuda_driver import Gpu, call, created, library
 
 _THREAD_LOCAL = 1
-_KERNEL, _COPY, _FILL, _HOST_FUNCTION, _EMPTY, _ALLOCATE, _FREE = 0, 1, 2, 3, 5, 10, 11
+_KERNEL, _COPY, _FILL, _HOST_FUNCTION, _EMPTY, _WAIT, _RECORD, _ALLOCATE, _FREE = 0, 1, 2, 3, 5, 6, 7, 10, 11
 _IN_HOST, _IN_DEVICE, _MEMORY_TYPE = 1, 2, 2
 
 
@@ -67,13 +67,20 @@ def _nodes_by_kind(graph: c_void_p) -> dict[int, list[c_void_p]]:
     return found
 
 
+def _is_from_nccl(node: c_void_p) -> bool:
+    """Between machines, it needs such a host function on each launch."""
+    parameters, found = (c_void_p * 2)(), (ctypes.c_char_p * 4)()  # the second is a Dl_info
+    call("cuGraphHostNodeGetParams", node, parameters)
+    return sys.platform == "linux" and ctypes.CDLL(None).dladdr(c_void_p(parameters[0]), found) and b"nccl" in found[0]
+
+
 def _make_repeatable(graph: c_void_p) -> None:
     """Check that the graph reads no host memory that may change."""
     nodes = _nodes_by_kind(graph)
     # Some kernels upload a table from pinned memory, which a host function frees when the run is over.
     # Without that function, the table stays as it is for as long as the session lives.
-    releases = nodes.pop(_HOST_FUNCTION, [])
-    if len(releases) > 1 or nodes.keys() - {_KERNEL, _COPY, _FILL, _EMPTY, _ALLOCATE, _FREE}:
+    releases = [node for node in nodes.pop(_HOST_FUNCTION, []) if not _is_from_nccl(node)]
+    if len(releases) > 1 or nodes.keys() - {_KERNEL, _COPY, _FILL, _EMPTY, _WAIT, _RECORD, _ALLOCATE, _FREE}:
         raise NotCaptured("a node calls back to the host")
     for node in nodes.get(_COPY, ()):
         copy = _Copy()

@@ -1,7 +1,7 @@
 """A step's state on a GPU. Steps on a recurring shape of batch are replayed as one CUDA graph, without waiting."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -37,7 +37,7 @@ class GpuState(State):
     def __init__(self, step: StepGraph, arrays: Feeds, placement: Placement) -> None:
         position = backends.provider_names(placement.providers).index(backends.CUDA)
         options = backends.cuda_options(placement.providers)
-        gpu = self._gpu = Gpu(int(options.get("device_id", 0)))
+        gpu = self.gpu = Gpu(int(options.get("device_id", 0)))
         self._device, self._placement = ("cuda", gpu.index), placement
         self._pool = Pool(gpu, placement.has_own_kernels and options.keys().isdisjoint(_MEMORY_OPTIONS))
         options["enable_cuda_graph"] = "0"
@@ -54,6 +54,8 @@ class GpuState(State):
         self.variants = Variants(model, overwritten, _generator(gpu) if placement.has_own_kernels else None)
         self.layout = Layout(arrays, overwritten, model.loss_type)
         self._block = Memory(gpu, self.layout.size)
+        self.address = self._block.address
+        self.others: Hashable = None  # the shapes of the other processes' batches
         for name, array in arrays.items():
             self.write(name, array)
         self._transfers = Transfers(gpu, self.layout)
@@ -82,9 +84,9 @@ class GpuState(State):
         return self._transfers.upload(feeds)
 
     def advance(self, batch: Batch) -> Outcome:
-        self._gpu.enter()
+        self.gpu.enter()
         self._transfers.deliver(batch)
-        replay = None if self._replays is None else self._replays.find(batch.shapes)
+        replay = None if self._replays is None else self._replays.find((batch.shapes, self.others))
         variant, sizes = (replay and replay.fitted) or self.variants.find(batch.feeds)
         session = self._session_of(variant)
         graph = None if replay is None or variant.obstacle else self._graph(replay, variant, sizes, batch)
@@ -93,7 +95,7 @@ class GpuState(State):
         else:
             self._run_by_node(session, variant, sizes, batch)
         layout, base = self.layout, self._block.address
-        self._gpu.copy(base + layout.state_start, base + layout.shadows_start, layout.shadow_bytes)
+        self.gpu.copy(base + layout.state_start, base + layout.shadows_start, layout.shadow_bytes)
         outcome = self._transfers.fetch_results(self._block)
         return outcome if graph is not None else Outcome(outcome.wait())
 
@@ -102,8 +104,8 @@ class GpuState(State):
             return self._sharing_frozen(graph).open_evaluation(options, self._providers)
 
     def run(self, session: Session, feeds: Feeds, fetches: Sequence[str]) -> list[np.ndarray]:
-        self._gpu.wait()
-        with self._gpu.turn:
+        self.gpu.wait()
+        with self.gpu.turn:
             binding = self._bind_held(session, fetches)
             for name, array in feeds.items():
                 bind_array(binding, name, array)
@@ -113,8 +115,8 @@ class GpuState(State):
     @contextmanager
     def _opening(self) -> Iterator[ort.SessionOptions]:
         options = self._placement.options()
-        self._gpu.wait()  # loading writes to the pool
-        with self._gpu.turn, self._pool.lent_through(options):
+        self.gpu.wait()  # loading writes to the pool
+        with self.gpu.turn, self._pool.lent_through(options):
             yield options
 
     def _sharing_frozen(self, graph: StepGraph) -> StepModel:
@@ -123,7 +125,7 @@ class GpuState(State):
         for value, tensor in list(g.initializers.items()):
             if tensor.dtype in _SHARED_TYPES and tensor.size >= _SMALLEST_SHARED:
                 if (name := str(value.name)) not in self._frozen:
-                    array, memory = tensor.numpy(), Memory(self._gpu, tensor.nbytes)
+                    array, memory = tensor.numpy(), Memory(self.gpu, tensor.nbytes)
                     memory.write(0, array)
                     self._frozen[name] = Slot(0, array.dtype, array.shape), memory
                 del g.initializers[value]
@@ -156,7 +158,7 @@ class GpuState(State):
         if self._replays is not None and variant in self._keeps_buffers:
             self._replays.drop_graphs()
         self._sizes = self._on_device(session, sizes, self._sizes)
-        with self._gpu.turn:
+        with self.gpu.turn:
             # Binding copies an input that the host needs, and then has to be done for each step.
             if variant.binding is None or not session.host_inputs.issubset({*batch.feeds, *sizes}):
                 variant.binding = self._bind_step(session)
@@ -166,7 +168,7 @@ class GpuState(State):
     def _on_device(self, session: Session, sizes: Feeds, memory: Memory | None) -> Memory:
         """A block with those of these arrays that the device reads: `memory`, if that is large enough."""
         slots, size = lay_out(sizes)
-        memory = Memory(self._gpu, size) if memory is None or memory.size < size else memory
+        memory = Memory(self.gpu, size) if memory is None or memory.size < size else memory
         if not session.host_inputs.issuperset(sizes):
             block = np.zeros(size, np.uint8)
             for name, array in sizes.items():
@@ -186,10 +188,10 @@ class GpuState(State):
             options, replay.sizes = ort.RunOptions(), self._on_device(session, sizes, replay.sizes)
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")
             try:
-                with self._gpu.turn:
+                with self.gpu.turn:
                     binding = self._bind_step(session)
                     self._bind_batch(session, binding, batch, sizes, replay.sizes)
-                    replay.graph = CudaGraph(self._gpu, partial(session.run_with_iobinding, binding, options))
+                    replay.graph = CudaGraph(self.gpu, partial(session.run_with_iobinding, binding, options))
             except NotCaptured as reason:
                 self._give_up_graphs(variant, str(reason))
         return replay.graph
@@ -198,7 +200,7 @@ class GpuState(State):
         """A binding of the state and the frozen weights, whose first outputs go to the host."""
         binding = session.io_binding()
         if any(not name.startswith(PREFIX) for name in session.host_inputs):
-            self._gpu.wait()
+            self.gpu.wait()
         for port in session.get_inputs():
             if port.name in self.layout.state or port.name in self._frozen:
                 slot, memory = self._frozen.get(port.name) or (self.layout.state[port.name], self._block)
@@ -209,8 +211,8 @@ class GpuState(State):
 
     def _bind_step(self, session: Session) -> ort.IOBinding:
         binding = self._bind_held(session, ())
-        for name, slot in self.layout.outputs.items():
-            binding.bind_output(name, *slot.at(self._device, self._block.address))
+        for port in session.get_outputs():
+            binding.bind_output(port.name, *self.layout.outputs[port.name].at(self._device, self.address))
         return binding
 
     def _bind_batch(self, session: Session, binding: ort.IOBinding, batch: Batch, sizes: Feeds, memory: Memory) -> None:
