@@ -82,6 +82,7 @@ class Operator:
     in_place: int = 0
     # Whether the first input may be given in a half type without changing the type of any other port.
     takes_halves: bool = False
+    has_kernels: bool = True  # if not, a pass replaces it before any session is opened
 
     def arguments(self, node: Node) -> tuple[list[Value | None], dict[str, Any]]:
         """The node's inputs and attributes, as the functions above take them."""

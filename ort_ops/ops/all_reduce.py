@@ -14,6 +14,7 @@ ALL_REDUCE = define(
     check=lambda x, can_wait: None,
     reference=lambda x, can_wait: [x],
     decompose=lambda x, can_wait: [x.builder.Identity(x)],
+    has_kernels=False,
 )
 
 

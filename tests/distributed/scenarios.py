@@ -48,9 +48,23 @@ def loss_scaling(new, folder):
     return outcome(trainer)
 
 
-def attention_with_dropout(new, folder):
-    trainer = new(stack(2, dropout=0.2), loss="cross_entropy", optimizer="sgd", lr=0.1, recompute=True)
+def given_batches_and_recomputation(new, folder):
+    trainer = new(stack(2, 48, dropout=0.2), loss="cross_entropy", optimizer="sgd", lr=0.1, recompute=True)
     trainer.fit([tokens(5, 4 + number % 2, number) for number in range(6)], **QUIET)
+    return outcome(trainer)
+
+
+def attention_with_dropout(new, folder):
+    g = ort_ops.Builder()
+    x = g.input("x", "float32", ["n", "length", 16])
+    q, k, v = (
+        (x @ g.weight(name, normal(16, 16, seed=ord(name)) / 4)).reshape(g.Shape(x)[:2], 2, 8).transpose(0, 2, 1, 3)
+        for name in "qkv"
+    )
+    mixed = g.Dropout(g.Softmax(q @ k.transpose(0, 1, 3, 2) * 0.3), np.float32(0.3)) @ v
+    trainer = new(g.model(y=mixed.transpose(0, 2, 1, 3).reshape(g.Shape(x))), loss="mse", optimizer="sgd", lr=0.5)
+    assert any("Attention" in node.op_type for node in trainer._run.step.builder.nodes)
+    trainer.fit((normal(20, 5, 16), normal(20, 5, 16, seed=1)), 1, 5, **QUIET)
     return outcome(trainer)
 
 
@@ -80,6 +94,7 @@ SAME_RESULT = [
     ignored_labels_weights_and_clipping,
     accumulation_and_an_average,
     loss_scaling,
+    given_batches_and_recomputation,
     attention_with_dropout,
     ragged_rows,
     early_stopping_on_all_rows,

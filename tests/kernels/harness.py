@@ -19,7 +19,7 @@ from ort_ops.ir.table import OPERATORS
 from tests.support import is_float
 
 FLOATS = [np.dtype(t) for t in (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)]
-SPECS = {operator.name: operator for operator in OPERATORS.values()}
+SPECS = {operator.name: operator for operator in OPERATORS.values() if operator.has_kernels}
 HOST_INPUTS = {
     ("SumToShape", 1),
     ("IndexAdd", 2),

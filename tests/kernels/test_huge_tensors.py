@@ -17,7 +17,7 @@ from benchmarks.kernel_cases import Problem, Source  # noqa: E402
 
 ROWS, WIDTH = 2**21, 1027
 SOURCE = Source("cuda", torch.float16)
-SPECS = {operator.name: operator for operator in OPERATORS.values()}
+SPECS = {operator.name: operator for operator in OPERATORS.values() if operator.has_kernels}
 SAMPLE = torch.cat([torch.arange(0, ROWS, 997), torch.arange(ROWS - 9000, ROWS)])
 LENGTHS = np.array([5, ROWS - 75, 0, 70])
 OWNERS = np.repeat(np.arange(4), LENGTHS)

@@ -17,7 +17,7 @@ from ort_ops.ir.table import OPERATORS
 from tests.ops.cases import Case, all_cases
 from tests.support import FLOAT_TYPES, TOLERANCE, assert_close, finite_differences, is_float, open_session, run
 
-SPECS = {operator.name: operator for operator in OPERATORS.values()}
+SPECS = {operator.name: operator for operator in OPERATORS.values() if operator.has_kernels}
 CASES = all_cases()
 GOOD = [case for case in CASES if case.error is None]
 SMOOTH = [case for case in GOOD if case.smooth]

@@ -19,6 +19,10 @@ def loops(source, size):
     tile = source("primitives/cuda/map.cuh").kMapSlots * threads * pack
     for length in {pack, pack << dropout.kDropoutThreadsLog2, threads * pack, tile, dropout.kDropoutSpan}:
         yield at(f.elementwise, size=near(length))
+    walks = source("ops/ctc/cuda.cu")
+    for states in (warp, walks.kMostWalkers):
+        yield at(f.ctc, rows=[1], frames=[states], classes=[30], labels=near(states // 2))
+    yield at(f.ctc, rows=near(walks.kLinkThreads // 4))
     yield at(f.broadcasts, outer=2, n=near(pack), post=[1, *near(pack)])
     yield at(f.broadcasts, pre=1, post=near(warp * pack))
     yield at(f.broadcasts, "ElementwiseMul", n=past(source("primitives/operands.h").kCachedBytes // size), post=1)

@@ -199,6 +199,16 @@ def index_add(count=5, rows=3, width=5):
         yield Call("LinearGrad", [whole(1, width), whole(1, rows), updates, indices])
 
 
+def ctc(rows=2, frames=7, classes=4, *, labels=3):
+    """The reference walks in Python, and would take minutes on huge sizes."""
+    if classes and max(rows, frames, labels) < 2000:
+        x, given = whole(rows, frames, classes), RANDOM.integers(classes, size=(rows, labels))
+        given[:, -1:][::2] = -100
+        scored = [x, np.where(np.cumsum(given == 0, 1) > 0, -100, given) if labels < 9 else np.maximum(given, 1)]
+        yield Call("Ctc", scored, terms=1 + frames * 4)
+        yield Call("CtcGrad", [*scored, whole(rows), *reference("Ctc", scored)[1:]], terms=4)
+
+
 def first_fault(count=3):
     for first in (count // 2, count - 1, count):
         bad = np.zeros(count, np.bool_)
@@ -224,4 +234,5 @@ def tensor_lists(rows=2, width=4, *, tensors=2):
 FAMILIES = [
     elementwise, broadcasts, smooth_l1, softmax, row_norm, batch_norm, max_pool, linear, convolution, attention,
     stacks, recurrence, sequence_sums, sequence_summaries, sequence_repeat, index_add, first_fault, tensor_lists,
+    ctc,
 ]  # fmt: skip

@@ -17,6 +17,7 @@ NO_THRESHOLDS = {
     "primitives/cuda/tf32x3/factors.cuh": "kHeld kSplittingWarps",
     "primitives/cuda/tf32x3/kernel.cuh": "kFactorAlignment",
     # Estimates of time, which choose among plans that the tables reach by other sizes.
+    "ops/ctc/cpu.cc": "kCellCost",
     "primitives/cpu/gemm.cc": "kFetchCost kPackCost",
     "primitives/cuda/segment_rewrite.cuh": "kMostPolls",
     "primitives/cuda/tf32x3/schedule.cuh": "kElementsAClock kLaunchClocks kPartClocks kPieceClocks kTurnClocks",
@@ -25,8 +26,11 @@ NO_THRESHOLDS = {
     "ops/region/moves.cc": "kPartialTotals",
     "ops/region/plan.h": "kSquareTile kTile",
     "ops/region/tiles.h": "kMostStreams",
+    # Nor is the exchange between processes: tests/distributed sends tensors of less and more than a block.
+    "ops/exchange/cuda.cu": "kCopyThreads kCopyTurns",
     # Counts of other things than elements.
     "ops/conv2d/cudnn.cu": "kAlignment kMost kMostPlans",
+    "ops/ctc/operator.h": "kMostLabels",
     "ops/first_fault/operator.h": "kEntries",
     "primitives/cuda/cublas_lt.cuh": "kMostPlans",
     "primitives/dropout_mask.h": "kKeyLimit kKeys",
