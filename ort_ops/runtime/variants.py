@@ -13,7 +13,7 @@ from ort_ops.ir import Graph, Value
 from ort_ops.ir.inspection import run_passes
 from ort_ops.ir.redundancy import eliminate_common_subexpressions, remove_identities
 from ort_ops.passes.schedule import fixed_values, in_place
-from ort_ops.passes.specialise import lookups, size_inputs
+from ort_ops.passes.specialise import lookups, size_inputs, weighted_lookups
 from ort_ops.passes.specialise.exact_sizes import BatchSizes, Shapes, infer_exact_sizes
 from ort_ops.passes.specialise.host_values import Recipe
 from ort_ops.regions import elements, primitives
@@ -65,6 +65,12 @@ def _sizes(variant: Variant) -> None:
     infer_exact_sizes(variant.g, variant.batch)
 
 
+def _lookups(variant: Variant) -> None:
+    lookups.simplify_lookups(variant.g)
+    if variant.model.placement.backend == "cpu":
+        weighted_lookups.multiply_instead(variant.g)
+
+
 def _spell_out(variant: Variant) -> None:
     if variant.generator is not None:
         primitives.spell_out(variant.g, _merge, is_mixed=variant.model.precision.endswith("16"))
@@ -89,7 +95,7 @@ def _feed(variant: Variant) -> None:
 
 SPECIALISING_PASSES: Mapping[str, Callable[[Variant], object]] = {
     "exact-sizes": _sizes,
-    "lookups": lambda variant: lookups.simplify_lookups(variant.g),
+    "lookups": _lookups,
     "primitives": _spell_out,
     "size-inputs": lambda variant: size_inputs.detach_shape_arithmetic(variant.g),
     "merge": lambda variant: _merge(variant.g),

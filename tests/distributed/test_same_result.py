@@ -1,5 +1,6 @@
 """Any number of processes gives one process's result."""
 
+import ctypes
 from functools import partial
 
 import numpy as np
@@ -7,6 +8,8 @@ import onnx
 import pytest
 
 import ort_ops
+from ort_ops.runtime import backends
+from ort_ops.runtime.processes import channels
 from tests.distributed import scenarios
 from tests.distributed.launch import results
 from tests.helpers import assert_same_bits, classification, initializers, load, network, trainer
@@ -77,7 +80,10 @@ def test_on_the_cpu(processes, tmp_path):
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_through_nccl(processes, cuda, tmp_path):
-    """With one GPU, two processes need NCCL 2.30, which lets them share it."""
+    version = ctypes.c_int()
+    channels._nccl().ncclGetVersion(ctypes.byref(version))
+    if processes > backends.gpu_count() and version.value < 23000:
+        pytest.skip("cuda: before 2.30, NCCL lets no two processes share a GPU")
     found = results(processes, cuda, tmp_path)
     assert_like_one_process(found, cuda, tmp_path)
     assert_faults_are_shared(found)

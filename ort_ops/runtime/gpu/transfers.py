@@ -15,7 +15,7 @@ from ort_ops.runtime.state import Feeds, Layout, Outcome, Slot, lay_out
 _LANES = 3  # the host runs ahead by at most two steps
 _LARGE = 1 << 17  # bytes from which a batch goes over its own stream
 _SHARE = 1 << 21  # bytes that are worth a thread to copy them
-_COPYING_THREADS = min(8, os.cpu_count() or 1)
+_COPYING_THREADS = min(6, os.cpu_count() or 1)
 
 
 class _Lane:
