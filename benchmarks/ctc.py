@@ -54,7 +54,7 @@ def main() -> None:
             random.integers(1, classes, (rows, length)),
         )
         contenders = _ours(*problem, device), _pytorch(*problem, device)
-        np.testing.assert_allclose(*(each.losses for each in contenders), rtol=1e-4)
+        np.testing.assert_allclose(contenders[0].losses, contenders[1].losses, rtol=1e-4)
         ours, theirs = (statistics.median(each.milliseconds(10) for _ in range(5)) for each in contenders)
         print(f"{name},{rows},{frames},{classes},{length},{ours:.3g},{theirs:.3g}")
         is_behind |= ours > 1.03 * theirs

@@ -30,5 +30,4 @@ def fetch(name: str, path: Path) -> None:
 def plain_session(path: Path) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.log_severity_level = 3
-    options.add_session_config_entry("session.x64quantprecision", "1")  # the same integers with VNNI and without
     return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])

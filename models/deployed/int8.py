@@ -31,8 +31,9 @@ def write(folder: Path, rows: int) -> None:
     prepared = folder / "model.onnx"
     onnx.save(onnx.version_converter.convert_version(onnx.load(folder / "float.onnx"), 13), prepared)
     quantization.quant_pre_process(prepared, prepared, skip_symbolic_shape=True)
-    calibration = _Calibration(np.load(folder / "train.npz")["x"][:16])
-    quantization.quantize_static(prepared, prepared, calibration, activation_type=quantization.QuantType.QUInt8)
+    calibration = _Calibration(np.load(folder / "train.npz")["x"][:64])
+    symmetric = {"ActivationSymmetric": True}  # as TensorRT and many NPUs need
+    quantization.quantize_static(prepared, prepared, calibration, extra_options=symmetric)
 
 
 def train(folder: Path, backend: str) -> None:

@@ -87,6 +87,11 @@ def _take_stated_size(reshaped: Value, stated: onnx_ir.Shape | None) -> None:
             reshaped.shape = (*before[:-1], heads, shape[-1])
 
 
+def _uses(model: onnx_ir.Model, domain: str) -> bool:
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
+    return any(node.domain == domain for graph in graphs for node in graph.all_nodes())
+
+
 def import_model(
     model: onnx_ir.Model,
     rewrite: Callable[[Node], Sequence[Value]] = lambda node: node.outputs,
@@ -102,8 +107,9 @@ def import_model(
         raise ModelError(f"The model {maps.REFUSAL}")
     opsets = {"" if domain == "ai.onnx" else domain: version for domain, version in model.opset_imports.items()}
     for domain in DOMAINS:
-        if opsets.get(domain, 1) != 1:
-            raise ModelError(f"The model needs version {opsets[domain]} of {domain}, but this is 1. Upgrade ort-ops.")
+        # A file that ONNX Runtime has optimised lists every domain that its process knew, used or not.
+        if opsets.get(domain, 1) != 1 and (version := opsets.pop(domain)) and _uses(model, domain):
+            raise ModelError(f"The model needs version {version} of {domain}, but this is 1. Upgrade ort-ops.")
     opset = opsets.pop("", OLDEST_OPSET)
     g, graph = Builder(max(opset, OLDEST_OPSET)), model.graph
     g.opsets.update(opsets)

@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import numpy as np
 
 import ort_ops
 from ort_ops import losses, optim
+from tests.data.test_images import folder as photographs
+from tests.data.test_images import mirror_model
 from tests.helpers import classification, linear, network, normal, regression, stack, tokens
 
 QUIET = {"progress": False}
@@ -78,6 +81,14 @@ def ragged_rows(new, folder):
     return outcome(trainer)
 
 
+def augmented_images(new, folder):
+    """Each process makes a folder of its own."""
+    trainer = new(mirror_model(), loss="cross_entropy", optimizer="sgd", lr=0.01)
+    with tempfile.TemporaryDirectory() as scratch:
+        trainer.fit(ort_ops.ImageFolder(photographs(Path(scratch), 8)), 2, 4, validation=0.2, **QUIET)
+    return outcome(trainer)
+
+
 def early_stopping_on_all_rows(new, folder):
     def first_error(output, target):
         """It depends on the rows' order."""
@@ -97,6 +108,7 @@ SAME_RESULT = [
     given_batches_and_recomputation,
     attention_with_dropout,
     ragged_rows,
+    augmented_images,
     early_stopping_on_all_rows,
 ]
 

@@ -178,3 +178,19 @@ def test_the_advice_for_an_integer_model_can_be_followed(options):
         trainer(model, loss="mse", **options)
     assert set(trainer(model, loss="mse", qat=True).weights()) == {"w.float"}
     assert set(trainer(ort_ops.add_head(model, 2), loss="mse").weights()) == {"head.weight", "head.bias"}
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_an_adapter_on_a_convolution_merges_into_its_kernel(rank, device_backend):
+    g, x = ort_ops.Builder(), normal(4, 3, *[9] * rank)
+    spacing = {"strides": [2] * rank, "pads": [1, 2] * rank, "dilations": [2] * rank}
+    kernel, bias = g.weight("w", normal(5, 3, *[3] * rank)), g.weight("b", normal(5))
+    model = g.model(y=g.Conv(g.input("x", "float32", ["n", *x.shape[1:]]), kernel, bias, **spacing))
+    before = predict(model, x=x)
+    one = trainer(model, device_backend, loss="mse", lora=ort_ops.LoRA(["w"], rank=2), lr=0.05)
+    one.fit((x, before * 0), 10, progress=False)
+    merged = one.export()
+    assert [node.op_type for node in merged.graph.node] == ["Conv"]
+    assert np.linalg.matrix_rank((initializers(merged)["w"] - initializers(model)["w"]).reshape(5, -1), 1e-4) == 2
+    np.testing.assert_allclose(predict(merged, x=x), one.predict({"x": x})["y"], atol=1e-4)
+    assert np.mean(predict(merged, x=x) ** 2) < 0.8 * np.mean(before**2)

@@ -45,4 +45,6 @@ def test_samples(device_backend):
 
 def test_node_tests(device_backend):
     tests = [test for test in node_tests(ONE_EXPANDED_IN) if test.name not in REFUSED]
+    if device_backend == "cuda":  # ONNX Runtime's ReduceMax gives no infinity there, and these models wait for one
+        tests = [test for test in tests if not ("fullymasked" in test.name and "expanded" in test.name)]
     assert sum(was_recognised_rightly(t.name, t.model, t.feeds, t.wrt, device_backend) for t in tests) > 100

@@ -3,11 +3,24 @@
 import struct
 
 import numpy as np
+import onnx
 import pytest
 
 import ort_ops
 from ort_ops import callbacks, optim
-from tests.helpers import assert_same_bits, classification, linear, load, network, normal, predict, regression, trainer
+from ort_ops.cli import main
+from tests.helpers import (
+    assert_same_bits,
+    classification,
+    initializers,
+    linear,
+    load,
+    network,
+    normal,
+    predict,
+    regression,
+    trainer,
+)
 
 
 def test_callbacks_see_every_step_and_epoch_and_can_stop():
@@ -111,3 +124,22 @@ def test_set_weights_takes_all_or_nothing(device_backend):
             one.set_weights({"b": [5.0], **bad})
     np.testing.assert_allclose(one.predict({"x": x})["y"], x @ [[1], [2], [3]], atol=1e-6)
     assert float(one.step((x, x @ [[1], [2], [3]]))) < 1e-12
+
+
+def test_the_command_line_reaches_all_of_it(tmp_path, monkeypatch):
+    pytest.importorskip("tensorboardX")
+    monkeypatch.chdir(tmp_path)
+    onnx.save(network(), "model.onnx")
+    np.savez("data.npz", **classification())
+    flags = """train model.onnx data.npz --loss cross_entropy -o out.onnx --backend standard --epochs 4 --optimizer lion
+        --rate first* 3 --moving-average 0.5 --plateau 0 --validation 0.3 --metrics f1 --monitor val_f1 --tensorboard logs"""
+    assert main(flags.split()) == 0
+    chain = optim.chain(optim.Rates({"first*": 3}), optim.MovingAverage(0.5), optim.Lion())
+    one, plateau = (
+        trainer(network(), loss="cross_entropy", optimizer=chain),
+        callbacks.ReduceOnPlateau("val_f1", patience=0),
+    )
+    one.fit("data.npz", 4, validation=0.3, metrics="f1", callbacks=plateau, progress=False)
+    assert_same_bits(initializers(onnx.load("out.onnx")), initializers(one.export()))
+    assert one.lr < 1e-4
+    assert any((tmp_path / "logs").iterdir())

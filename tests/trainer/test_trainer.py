@@ -194,3 +194,11 @@ def test_a_model_may_use_a_steps_names_inside():
 def test_a_model_that_cannot_train_says_why(graph, message):
     with pytest.raises(ort_ops.Error, match=message):
         trainer(parse(f"m {graph}"), loss="mse")
+
+
+def test_a_domain_that_the_file_lists_and_never_uses_is_no_obstacle(tmp_path):
+    model = linear()
+    model.opset_import.add(domain="ai.ort_ops", version=1000)
+    one = trainer(model, "cpu", loss="smooth_l1")
+    one.fit(regression(), checkpoint=tmp_path, progress=False)
+    assert ort_ops.Trainer.load(tmp_path).export().opset_import == model.opset_import

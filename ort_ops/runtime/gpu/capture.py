@@ -71,7 +71,9 @@ def _is_from_nccl(node: c_void_p) -> bool:
     """Between machines, it needs such a host function on each launch."""
     parameters, found = (c_void_p * 2)(), (ctypes.c_char_p * 4)()  # the second is a Dl_info
     call("cuGraphHostNodeGetParams", node, parameters)
-    return sys.platform == "linux" and ctypes.CDLL(None).dladdr(c_void_p(parameters[0]), found) and b"nccl" in found[0]
+    if sys.platform == "linux":
+        ctypes.CDLL(None).dladdr(c_void_p(parameters[0]), found)
+    return b"libnccl" in (found[0] or b"")
 
 
 def _make_repeatable(graph: c_void_p) -> None:

@@ -63,7 +63,7 @@ class _HostBuffer(Buffer):
         self._array[:] = contents
 
     def read(self, into: np.ndarray) -> np.ndarray:
-        into.flat = self._array[: into.size]
+        into[...] = self._array[: into.size].reshape(into.shape)
         return into
 
     def start(self) -> None:
