@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ort_ops.errors import InputError
-from ort_ops.ir import Gradients, Node, Value, define, dtypes, idioms, rule
+from ort_ops.ir import Gradients, Node, Value, define, dtypes, idioms, made_by, rule
 from ort_ops.ir.operator import INTERNAL_DOMAIN, Port, check_rank
 
 PRIME = 2**31 - 1  # squares of residues fit int64
@@ -30,9 +30,11 @@ def _random_integers(positions: Any, step: Any, keys: Sequence[int], mod: Callab
             x = mod(x * x + by[index], PRIME)
         return x
 
-    own = mod(step, _STEPS)
-    shift = step / _STEPS if isinstance(step, Value) else step // _STEPS
-    return scramble(positions + shift, mod(scramble(own, np.array(keys, np.int64).reshape(_KEYS, _KEYS)), _KEY_LIMIT))
+    if not isinstance(step, Value):
+        positions, step = positions + step // _STEPS, step % _STEPS
+    elif made_by(step, "Add"):  # as `shifted` does. A plain counter is spared this, since WebGPU has only int32
+        positions, step = positions + step / _STEPS, mod(step, _STEPS)
+    return scramble(positions, mod(scramble(step, np.array(keys, np.int64).reshape(_KEYS, _KEYS)), _KEY_LIMIT))
 
 
 def shifted(step: Value, by: Value) -> Value:

@@ -103,7 +103,7 @@ def two_gpus(monkeypatch):
         if device != 1:
             raise BackendError("It was built for other GPUs.")
 
-    monkeypatch.setattr(backends, "_gpu_count", lambda: 2)
+    monkeypatch.setattr(backends, "gpu_count", lambda: 2)
     monkeypatch.setattr(backends, "_probe_cuda", probe)
     monkeypatch.setattr(backends, "problem", backends.problem.__wrapped__)
     return asked

@@ -6,11 +6,13 @@ import pytest
 from ort_ops import losses
 from tests.helpers import load, normal, plain_session, trainer
 
+pytestmark = pytest.mark.filterwarnings("ignore:The y_prob values")  # they are float32
 skl2onnx = pytest.importorskip("skl2onnx")
 from sklearn import linear_model, metrics, pipeline, preprocessing, svm  # noqa: E402
 
 X = normal(240, 4) * np.float32([1, 50, 0.1, 3]) + np.float32([0, 200, 1, -4])
-SCORES = preprocessing.scale(X) @ normal(4, 3, seed=1) + normal(240, 3, seed=2) / 2
+SCALED = (X - X.mean(0)) / X.std(0)
+SCORES = SCALED @ normal(4, 3, seed=1) + normal(240, 3, seed=2) / 2
 NAMES = np.array(["setosa", "acer", "pinus"])
 
 
@@ -42,10 +44,8 @@ def test_a_logistic_regression_learns_and_keeps_its_form(classes, zipmap, tmp_pa
     shares = np.array([[row[name] for name in fitted.classes_] for row in shares]) if zipmap else shares
     assert metrics.log_loss(target, shares) == pytest.approx(one.evaluate((X, target))["loss"], rel=1e-3)
     assert list(one.predict({"X": X})[model.graph.output[0].name]) == list(labels)
-    best = linear_model.LogisticRegression(C=1e6).fit(preprocessing.scale(X), target)
-    assert metrics.log_loss(target, shares) < 1.15 * metrics.log_loss(
-        target, best.predict_proba(preprocessing.scale(X))
-    )
+    best = linear_model.LogisticRegression(C=1e6).fit(SCALED, target)
+    assert metrics.log_loss(target, shares) < 1.15 * metrics.log_loss(target, best.predict_proba(SCALED))
 
 
 def test_a_regressor_trains_with_smooth_l1():
@@ -55,7 +55,7 @@ def test_a_regressor_trains_with_smooth_l1():
     one.fit((X, target), 300, 240, progress=False)
     exported = one.export()
     assert outline(exported) == outline(model)
-    peer = linear_model.HuberRegressor().fit(preprocessing.scale(X), target[:, 0]).predict(preprocessing.scale(X))
+    peer = linear_model.HuberRegressor().fit(SCALED, target[:, 0]).predict(SCALED)
     found = plain_session(exported).run(None, {"X": X})[0]
     assert abs(found - target).mean() < 1.02 * abs(peer - target[:, 0]).mean()
 
