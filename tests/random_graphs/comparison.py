@@ -9,6 +9,7 @@ import re
 import warnings
 from dataclasses import dataclass, field
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import onnxruntime as ort
@@ -19,6 +20,7 @@ import ort_ops
 from ort_ops.ir.operator import INTERNAL_DOMAIN
 from ort_ops.onnx_io.export import to_model
 from ort_ops.passes.canonicalise.variadic import split_variadic
+from ort_ops.passes.model import probabilities
 from ort_ops.runtime import backends
 from ort_ops.runtime.session import open_session
 from ort_ops.step import backward, forward
@@ -109,6 +111,11 @@ def _allowed(case, exact, rounding, pairs):
     return allowed
 
 
+def taking_logits():
+    """The oracle's losses take any output for logits. tests/passes/test_probabilities.py covers the other reading."""
+    return mock.patch.object(probabilities, "are_probabilities", return_value=False)
+
+
 def options_of(case):
     own = {"product": lambda y, target: y * target, "cross_entropy": ort_ops.losses.CrossEntropy(axis=-1)}
     return {
@@ -181,7 +188,8 @@ def faults_of(case, results, rounding):
 
 def _plain_faults_on_the_gpu(case, exact, allowed):
     try:
-        return _faults({"plain on the GPU": _plain(case, False, [backends.CUDA, backends.CPU])}, exact, allowed)
+        with taking_logits():
+            return _faults({"plain on the GPU": _plain(case, False, [backends.CUDA, backends.CPU])}, exact, allowed)
     except Exception as error:
         return [f"plain on the GPU: {type(error).__name__}: {error}"]
 
@@ -197,7 +205,7 @@ def judge(seed, backend, graph_optimisers=False):
         ways["optimised, then lowered"] = partial(_optimised, backend="standard")
     for way, take_step in ways.items():
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), taking_logits():
                 results[way] = take_step(case)
         except Exception as error:  # each graph is valid, so a refusal is a fault too
             verdict.faults.append(f"{way}: {type(error).__name__}: {error}")

@@ -69,7 +69,7 @@ def folder(project, tmp_path_factory):
     history = trainer("open-ended").fit(data, 2, 10, shuffle=False, validation=data, metrics="accuracy", progress=False)
     answers = {
         **{name: array.tolist() for name, array in data.items()},
-        "history": list(history),
+        "history": [{name: row[name] for name in row if name != "lr"} for row in history],  # only Python notes the rate
         "values": trainer("linear").evaluate(data, metrics=["mae", "rmse"]),
         "binary": trainer("binary").evaluate({**data, "target": data["target"] % 2}, metrics="accuracy"),
         "messages": messages(data["x"]),

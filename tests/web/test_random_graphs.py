@@ -32,7 +32,7 @@ def in_python(file, batch):
 def faults_of(seed, take_step=in_python):
     case = draw(seed)
     case.precision = "float32"
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), comparison.taking_logits():
         file = ort_ops.training_model(case.model, runtime="web", **comparison.options_of(case))
     loss, state = take_step(file, case.batch)
     changes = {

@@ -1,5 +1,7 @@
 """Lets a model that takes one example at a time train on batches."""
 
+import math
+
 import numpy as np
 
 from ort_ops.errors import ModelError
@@ -11,6 +13,7 @@ from ort_ops.passes.program import Program
 
 _BATCH = Symbol("batch")
 _CHECKED_ROWS, _OPEN_SIZES = 3, (64, 224)
+_LARGEST_ROW = 2**20  # in elements, unless its fixed sizes alone are more
 _TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.05
 
 
@@ -73,6 +76,12 @@ def with_batch_axis(program: Program) -> Program:
     return rows.finish({name: batched(value) for name, value in program.outputs.items()})
 
 
+def _largest_open_size(value: Value) -> int:
+    fixed = [size for size in value.shape or () if isinstance(size, int)]
+    count = len(value.shape or ()) - len(fixed)
+    return max(int((_LARGEST_ROW / max(math.prod(fixed), 1)) ** (1 / count)), 1) if count else _LARGEST_ROW
+
+
 def check_row_by_row(original: Program, batched: Program) -> None:
     """Raises ModelError unless both give the same on made-up rows. A model that takes no such rows passes."""
     original, random = _pinned(original), np.random.default_rng(0)
@@ -84,7 +93,8 @@ def check_row_by_row(original: Program, batched: Program) -> None:
         drawn = random.uniform(0, 2, shape) if value.shape or value.dtype in dtypes.FLOATS else np.ones(())
         return (drawn >= 1 if value.dtype == dtypes.BOOL else drawn).astype((value.dtype or dtypes.FLOAT).numpy())
 
-    for open_size in _OPEN_SIZES:
+    largest = min(map(_largest_open_size, inputs.values()), default=1)
+    for open_size in dict.fromkeys(min(size, largest) for size in _OPEN_SIZES):
         shared = {name: made_up(value, open_size) for name, value in inputs.items() if value.shape == ()}
         rows = [
             {name: made_up(value, open_size) for name, value in inputs.items()} | shared for _ in range(_CHECKED_ROWS)

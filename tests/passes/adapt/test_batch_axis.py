@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ort_ops
+from ort_ops.onnx_io import export
 from tests.helpers import assert_same_bits, initializers, load, normal, plain_session, trainer
 
 # Each takes [1, 4, 6], and is wrong on a batch as it stands, or would be if its constants were simply freed.
@@ -104,3 +105,14 @@ def test_a_model_that_cannot_be_freed_says_why_and_still_takes_one_row():
     assert float(one.step((normal(1, 4, 6), [0.0]))) > 0
     with pytest.raises(ort_ops.Error, match="cannot be made to take batches"):
         one.step((normal(2, 4, 6), [0.0, 1.0]))
+
+
+def test_the_rows_that_are_made_up_for_the_check_stay_small(monkeypatch):
+    """With three open sizes of 224, one would take 6 GB."""
+    sizes, run = [], export.run
+    monkeypatch.setattr(
+        export, "run", lambda g, outputs, rows: sizes.append(rows[0]["x"].size) or run(g, outputs, rows)
+    )
+    g = ort_ops.Builder()
+    trainer(g.model(y=g.input("x", "float32", [1, "a", "b", 129, "c"]) * g.weight("w", normal(129, 1))), loss="mse")
+    assert 0 < max(sizes) <= 3 * 2**20
