@@ -43,13 +43,13 @@ def _total(x: Any) -> Any:
     return x.builder.Flatten(x.astype(dtypes.DOUBLE), axis=-1).sum(0).astype(x)
 
 
-def _rate(momentum: float) -> float:
+def update_rate(momentum: float) -> float:
     """The attribute is a float32; its shortest decimal is the number that was meant."""
     return 1 - float(str(np.float32(momentum)))
 
 
 def _reference_statistics(x: np.ndarray, old_mean: np.ndarray, old_variance: np.ndarray, momentum: float) -> list[Any]:
-    rows, rate = x.reshape(int(np.prod(x.shape[:-1])), x.shape[-1]), _rate(momentum)
+    rows, rate = x.reshape(int(np.prod(x.shape[:-1])), x.shape[-1]), update_rate(momentum)
     if not len(rows):
         return [np.zeros_like(old_mean), np.zeros_like(old_mean), old_mean, old_variance]
     if len(rows) == 1:  # one value has no statistics, so the running ones stand in
@@ -65,7 +65,7 @@ def _decompose_statistics(x: Value, old_mean: Value, old_variance: Value, moment
     squares = _total(centred * centred)
 
     def moved(old: Value, found: Value) -> Value:
-        return g.Where(count > 1, old + (found - old) * _rate(momentum), old)
+        return g.Where(count > 1, old + (found - old) * update_rate(momentum), old)
 
     pairs = (old_mean, mean), (old_variance, squares / g.Max(count, 1))
     used = [g.Where(count.equal(1), old, found) for old, found in pairs]

@@ -6,11 +6,11 @@ from functools import partial, reduce
 import numpy as np
 
 from ort_ops.builder import Builder
-from ort_ops.ir import Node, Shape, Symbol, Value, dtypes, idioms
+from ort_ops.ir import Shape, Symbol, Value, dtypes, idioms
 from ort_ops.ops.all_reduce import ALL_REDUCE
+from ort_ops.ops.batch_norm import update_rate
 from ort_ops.ops.first_fault import FIRST_FAULT
 from ort_ops.ops.seeded_dropout import shifted
-from ort_ops.passes.canonicalise.batch_norm import last_order, normalise_rows, to_first
 from ort_ops.ragged.names import owner
 from ort_ops.step import forward, status
 from ort_ops.step.draft import Draft
@@ -40,11 +40,9 @@ def _dropout_step(g: Builder, step: Value, x: Value) -> Value:
     return shifted(step, _input(g, BEFORE + name, dtypes.INT64) * idioms.scalar(per_row))
 
 
-def _batch_norm(g: Builder, node: Node, old_mean: Value, old_variance: Value) -> tuple[Value, Value, Value]:
-    """As `canonicalise.batch_norm`, with the whole batch's statistics. One exchange of float64 sums finds both."""
-    x, rank = node.input(0), idioms.static_rank(node.input(0))
-    rows, channels = x[:, None] if rank == 1 else x.transpose(*last_order(rank)), (old_mean.shape or ())[0]
-    wide, axes = idioms.widen(rows), range(max(rank, 2) - 1)
+def _statistics(g: Builder, rows: Value, old_mean: Value, old_variance: Value, momentum: float) -> list[Value]:
+    """BatchStatistics of the whole batch. One exchange of float64 sums finds both."""
+    wide, axes, channels = idioms.widen(rows), range(idioms.static_rank(rows) - 1), (old_mean.shape or ())[0]
     own_count = idioms.product(idioms.shape_of(rows, 0, -1)).astype(dtypes.DOUBLE).reshape(1)
     centre = wide.sum(axes) / g.Max(own_count, 1).astype(wide)
     own_mean, centred = centre.astype(dtypes.DOUBLE), wide - centre
@@ -53,18 +51,17 @@ def _batch_norm(g: Builder, node: Node, old_mean: Value, old_variance: Value) ->
     sums = ALL_REDUCE(sums.reshape(1 + 2 * channels))[0]  # type: ignore[operator]
     count, means = sums[:1], sums[1:].reshape(2, channels) / g.Max(sums[:1], 1)
     mean, variance = means[0], g.Relu((means[1] - means[0] * means[0]).astype(wide))
-    rate = 1 - float(str(np.float32(node.attribute("momentum"))))
+    rate = update_rate(momentum)
 
     def unless_single(found: Value, old: Value) -> Value:
         return g.Where(count > 1, found.astype(old), old)
 
-    y = normalise_rows(node, rows, unless_single(mean, old_mean), unless_single(variance, old_variance))
     unbiased = variance * (count / g.Max(count - 1, 1)).astype(variance)
     next_mean, next_variance = (
         unless_single(old + (found.astype(old) - old) * rate, old)
         for old, found in ((old_mean, mean), (old_variance, unbiased))
     )
-    return y.reshape(-1) if rank == 1 else to_first(y), next_mean, next_variance
+    return [unless_single(mean, old_mean), unless_single(variance, old_variance), next_mean, next_variance]
 
 
 def _share_loss(draft: Draft) -> None:
@@ -98,7 +95,7 @@ def _exchange(draft: Draft) -> None:
 
 
 def _training_mode(draft: Draft) -> None:
-    forward.enter_training_mode(draft, partial(_dropout_step, draft.g), partial(_batch_norm, draft.g))
+    forward.enter_training_mode(draft, partial(_dropout_step, draft.g), partial(_statistics, draft.g))
 
 
 _BEFORE_PASS: Pipeline = {"roots": _share_loss, "update": _exchange}

@@ -11,8 +11,9 @@ import numpy as np
 from ort_ops.builder import Builder
 from ort_ops.errors import ModelError
 from ort_ops.ir import Node, Results, Value, dtypes, idioms, live_nodes, rewrite
+from ort_ops.ops.batch_norm import BATCH_STATISTICS
 from ort_ops.passes.canonicalise import training_mode
-from ort_ops.passes.canonicalise.batch_norm import batch_norm
+from ort_ops.passes.canonicalise.batch_norm import Statistics, batch_norm
 from ort_ops.passes.canonicalise.straight_through import straight_through
 from ort_ops.step import layout, status
 from ort_ops.step.draft import Draft
@@ -38,7 +39,7 @@ def _without_dropout(node: Node) -> Results:
 def enter_training_mode(
     draft: Draft,
     step_for: Callable[[Value, Value], Value] = lambda step, dropped: step,
-    batch_norm: Callable[[Node, Value, Value], tuple[Value, Value, Value]] = batch_norm,
+    batch_statistics: Statistics = BATCH_STATISTICS,
 ) -> None:
     """Make Dropout and BatchNormalization live, and let gradients cross rounding where adapters need that."""
     g, plan, options, statistics, streams = draft.g, draft.plan, draft.options, draft.statistics, count()
@@ -50,7 +51,7 @@ def enter_training_mode(
         if node in plan.batch_norms:
             held = [node.input(3), node.input(4)]
             latest = [statistics[each] if each in statistics else idioms.widen(each) for each in held]
-            output, *moved = batch_norm(node, *latest)
+            output, *moved = batch_norm(node, latest[0], latest[1], batch_statistics)
             statistics.update(zip(held, moved, strict=True))
             g.roots.update(moved)
             return output

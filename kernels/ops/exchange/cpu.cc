@@ -22,8 +22,6 @@ char* ask(int64_t key, Request request, int64_t bytes, bool is_on_gpu) {
 
 }  // namespace exchange
 
-bool is_gpu(Cpu&) { return false; }
-
 void copy_all(Cpu& call, const std::vector<exchange::Copy>& copies) {
   const std::vector<cpu::Piece> pieces = cpu::cut_into_pieces(copies);
   cpu::for_each_piece(call, pieces, [&](int64_t index) {

@@ -35,8 +35,6 @@ __global__ void __launch_bounds__(kCopyThreads) copy_blocks(const __grid_constan
 }  // namespace
 }  // namespace cuda
 
-bool is_gpu(Cuda&) { return true; }
-
 void copy_all(Cuda& call, const std::vector<exchange::Copy>& copies) {
   using namespace cuda;
   CopyList::for_each(copies,

@@ -13,7 +13,7 @@ enum Request : int64_t { kLocate, kStart, kWait };
 // The bucket's address. Fails unless there is one with this key and size, on that side of the bus.
 char* ask(int64_t key, Request request, int64_t bytes, bool is_on_gpu);
 
-// Of `size` bytes, a multiple of 4. Each device defines `copy_all(call, copies)` and `is_gpu(call)`.
+// Of `size` bytes, a multiple of 4. Each device defines `copy_all(call, copies)`.
 struct Copy {
   const char* source;
   char* target;
@@ -45,11 +45,11 @@ struct Send {
       copies.push_back({x.data<char>(), nullptr, x.size() * width_of(x.type)});
       bytes += padded(copies.back().size);
     }
-    char* place = ask(key, kLocate, bytes, is_gpu(call));
+    char* place = ask(key, kLocate, bytes, !Device::kIsHost);
     for (Copy& copy : copies) copy.target = std::exchange(place, place + padded(copy.size));
     copy_all(call, copies);
     call.template output<int64_t>(0, {1});
-    ask(key, kStart, bytes, is_gpu(call));
+    ask(key, kStart, bytes, !Device::kIsHost);
   }
 
   int64_t key, count;
@@ -80,7 +80,7 @@ struct Receive {
       copies.push_back({nullptr, y, element_count(shapes[index]) * width_of(call.output_type(index, shapes[index]))});
       bytes += padded(copies.back().size);
     }
-    const char* place = ask(key, kWait, bytes, is_gpu(call));
+    const char* place = ask(key, kWait, bytes, !Device::kIsHost);
     for (Copy& copy : copies) copy.source = std::exchange(place, place + padded(copy.size));
     copy_all(call, copies);
   }

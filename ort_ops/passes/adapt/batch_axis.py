@@ -45,7 +45,7 @@ def _pinned(program: Program) -> Program:
         return program
     replay = Replay(program)
     for name, old in replay.fed.items():
-        new = replay.twins[old] = replay.g.add_input(name, Value(replay.g, old.dtype, old.shape))
+        new = replay.twins[old] = replay.add_input(name)
         new.shape = (1, *old.shape[1:]) if old.shape and not isinstance(old.shape[0], int) else old.shape
     for node in program.builder.nodes:
         for old, new in zip(node.outputs, replay.copy(node, [replay.twins[v] for v in node.reads]), strict=True):
@@ -58,7 +58,7 @@ def with_batch_axis(program: Program) -> Program:
     """The batch takes the place of a first axis of size 1, and else goes before the first axis. Scalars are shared."""
     rows = Rows(program := _pinned(program))
     for name, old in rows.fed.items():
-        new = rows.g.add_input(name, Value(rows.g, old.dtype, old.shape))
+        new = rows.add_input(name)
         if old.shape == ():
             rows.twins[old] = new
         else:

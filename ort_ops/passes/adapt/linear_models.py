@@ -104,7 +104,7 @@ def spell_out(program: Program) -> tuple[Program, list[Callable[[onnx_ir.Model, 
         return program, []
     replay, writers = Replay(program), list[Any]()
     g, twins = replay.g, replay.twins
-    twins.update({old: g.add_input(name, Value(g, old.dtype, old.shape)) for name, old in replay.fed.items()})
+    twins.update({old: replay.add_input(name) for name, old in replay.fed.items()})
 
     def spelled(node: Node) -> Sequence[Value]:
         if node.is_a("Normalizer", *_LAYERS, domain=ML):

@@ -192,7 +192,7 @@ def simulate(program: Program) -> tuple[Program, list[Callable[[onnx_ir.Model, M
         raise ModelError("`qat` trains a quantised model, but this one has no QDQ or QLinear nodes. Quantise it first.")
     simulation = Simulation(program)
     for name, old in simulation.fed.items():
-        simulation.twins[old] = simulation.g.add_input(name, Value(simulation.g, old.dtype, old.shape))
+        simulation.twins[old] = simulation.add_input(name)
     for node in nodes:
         simulation.add(node)
     finished = simulation.finish({name: simulation.exact(value) for name, value in program.outputs.items()})

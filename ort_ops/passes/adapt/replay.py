@@ -19,6 +19,11 @@ class Replay:
             self.twins[value] = self.g.add_initializer(str(value.name), tensor, overridable=value.name in old.inputs)
         self.fed = {name: value for name, value in old.inputs.items() if value not in old.initializers}
 
+    def add_input(self, name: str) -> Value:
+        """One of `fed` again, with the same type and shape."""
+        old = self.fed[name]
+        return self.g.add_input(name, Value(self.g, old.dtype, old.shape))
+
     def copy(self, node: Node, operands: Sequence[Value | None], **attributes: Any) -> list[Value]:
         """The node on other values: one for each of its `reads`."""
         self.g.layer = node.layer

@@ -43,7 +43,7 @@ def unrolled(program: Program, carry: Mapping[str, str], window: int) -> Program
     g, states = rows.g, dict[Value | None, Value]()
     rows.count = g.constant([window])
     for name, old in rows.fed.items():
-        new = g.add_input(name, Value(g, old.dtype, old.shape))
+        new = rows.add_input(name)
         if name in carry:
             states[old], new.shape = new, _state_shape(name, old)
         elif old.shape == ():
