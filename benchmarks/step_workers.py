@@ -8,6 +8,7 @@ import importlib
 import json
 import os
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -103,24 +104,34 @@ def pytorch(model: str, device: str, precision: str, threads: int, compiled: boo
     return contender
 
 
-def _resident_bytes(field: str) -> int:
+def resident_bytes(field: str) -> int:
     """VmRSS is the present size, and VmHWM the peak."""
     return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024
 
 
-def _figures(contender: Contender, imported: int, is_timed: bool = True) -> dict[str, Any]:
+def figures(contender: Contender, imported: int, is_timed: bool = True) -> dict[str, Any]:
     count = max(2, round(ROUND_SECONDS * 1e3 / contender.milliseconds(2))) if is_timed else 1
     times = [contender.milliseconds(count) for _ in range(ROUNDS if is_timed else 1)]
     return {
         "ms": statistics.median(times),
         "spread": max(times) / min(times) - 1,
-        "bytes": contender.tensor_bytes or _resident_bytes("VmHWM") - imported,
+        "bytes": contender.tensor_bytes or resident_bytes("VmHWM") - imported,
         "first_step_seconds": contender.first_step_seconds,
         "losses": contender.losses,
     }
 
 
-def _wait_for_turn() -> None:
+def start(module: str, *arguments: object) -> subprocess.Popen[str]:
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def answer(worker: subprocess.Popen[str]) -> str:
+    """Empty if the worker has failed."""
+    return next((line[1:] for line in worker.stdout or () if line.startswith("@")), "")
+
+
+def wait_for_turn() -> None:
     print("@ready", flush=True)
     sys.stdin.readline()
 
@@ -130,22 +141,22 @@ def main(who: str, folder: str, model: str, device: str, precision: str, threads
     if who == "export":
         return export(Path(folder), model, device)
     importlib.import_module("benchmarks.architectures" if who == "pytorch" else "ort_ops")
-    imported, settings = _resident_bytes("VmRSS"), (model, device, precision, int(threads))
+    imported, settings = resident_bytes("VmRSS"), (model, device, precision, int(threads))
     if who != "pytorch":
         os.environ["ORT_OPS_CACHE"] = f"{os.environ['ORT_OPS_CACHE']}/{model}-{precision}"
-        _wait_for_turn()
-        figures = {who: _figures(ours(Path(folder), *settings), imported, is_timed=who == "ours")}
+        wait_for_turn()
+        found = {who: figures(ours(Path(folder), *settings), imported, is_timed=who == "ours")}
     elif device == "cpu":
-        _wait_for_turn()
-        figures = {"eager": _figures(pytorch(*settings, compiled=False), imported)}
+        wait_for_turn()
+        found = {"eager": figures(pytorch(*settings, compiled=False), imported)}
     else:
         with Path(folder, "lock").open("w") as lock:  # cuDNN times its algorithms now, and remembers them
             fcntl.flock(lock, fcntl.LOCK_EX)
             peers = {"eager": pytorch(*settings, compiled=False)}
         peers["compiled"] = pytorch(*settings, compiled=True)
-        _wait_for_turn()
-        figures = {name: _figures(peer, imported) for name, peer in peers.items()}
-    print("@" + json.dumps(figures), flush=True)
+        wait_for_turn()
+        found = {name: figures(peer, imported) for name, peer in peers.items()}
+    print("@" + json.dumps(found), flush=True)
 
 
 if __name__ == "__main__":

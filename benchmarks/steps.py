@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import step_workers
 from benchmarks.architectures import MODELS
 
 Figures = dict[str, dict[str, Any]]  # by contender
@@ -29,16 +30,6 @@ _SPEED_TARGETS = {"cuda": (1.2, 0.9), "cpu": (1.3, 1.0)}
 _MEMORY_LIMIT, _START_LIMITS = 1.1, {"ours": 10.0, "warm": 3.0}
 
 
-def _worker(*arguments: object) -> subprocess.Popen[str]:
-    command = [sys.executable, "-m", "benchmarks.step_workers", *map(str, arguments)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-
-def _answer(worker: subprocess.Popen[str]) -> str:
-    """Empty if the worker has failed."""
-    return next((line[1:] for line in worker.stdout or () if line.startswith("@")), "")
-
-
 def _measure_wave(options: argparse.Namespace, folder: Path, models: list[str]) -> Results:
     """All contenders prepare at once. Then each is timed while the others wait."""
     contenders = ["pytorch", "ours", *["warm"] * (options.device == "cuda")]
@@ -46,7 +37,11 @@ def _measure_wave(options: argparse.Namespace, folder: Path, models: list[str]) 
     with ExitStack() as stack:
 
         def start(who: str, model: str, precision: str) -> subprocess.Popen[str]:
-            worker = stack.enter_context(_worker(who, folder, model, options.device, precision, options.threads))
+            worker = stack.enter_context(
+                step_workers.start(
+                    step_workers.__name__, who, folder, model, options.device, precision, options.threads
+                )
+            )
             stack.callback(worker.kill)
             return worker
 
@@ -54,11 +49,11 @@ def _measure_wave(options: argparse.Namespace, folder: Path, models: list[str]) 
         workers = [start(who, model, precision) for model, precision, who in cases]
         for export in exports:
             export.wait()
-        are_ready = [_answer(worker) for worker in workers]
+        are_ready = [step_workers.answer(worker) for worker in workers]
         for (model, precision, _), worker, is_ready in zip(cases, workers, are_ready, strict=True):
             if is_ready:
                 print(file=worker.stdin, flush=True)
-            figures = json.loads(_answer(worker) or "{}")
+            figures = json.loads(step_workers.answer(worker) or "{}")
             worker.kill()
             results.setdefault(f"{model} {precision}", {}).update(figures)
             print(model, precision, json.dumps(figures), file=sys.stderr, flush=True)

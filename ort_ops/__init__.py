@@ -8,6 +8,7 @@ from ort_ops.api import add_head, fuse, grad, lower, training_model
 from ort_ops.builder import Builder
 from ort_ops.data.data_file import DataFile
 from ort_ops.data.images import ImageFolder
+from ort_ops.data.text import TextData
 from ort_ops.errors import Error
 from ort_ops.ir import rule
 from ort_ops.passes.model.lora import LoRA
@@ -24,6 +25,7 @@ __all__ = [
     "ImageFolder",
     "LoRA",
     "Ragged",
+    "TextData",
     "Trainer",
     "add_head",
     "callbacks",

@@ -2,11 +2,12 @@
 
 namespace ort_ops {
 
-Call::~Call() {
-  for (void* memory : scratch_) {
-    if (!memory) continue;
-    if (OrtStatus* status = api_.AllocatorFree(node_.allocator.get(), memory)) api_.ReleaseStatus(status);
+void Call::free_scratch(size_t kept) {
+  for (size_t index = kept; index < scratch_.size(); ++index) {
+    if (!scratch_[index]) continue;
+    if (OrtStatus* status = api_.AllocatorFree(node_.allocator.get(), scratch_[index])) api_.ReleaseStatus(status);
   }
+  scratch_.resize(kept);
 }
 
 Tensor Call::input(size_t index) const {

@@ -31,9 +31,21 @@ class Call {
     return static_cast<T*>(allocate_scratch(element_count({count}) * sizeof(T)));
   }
 
+  // Frees the scratch memory that is taken while it lives.
+  class ScratchScope {
+   public:
+    explicit ScratchScope(Call& call) : call_(call), kept_(call.scratch_.size()) {}
+    ScratchScope(const ScratchScope&) = delete;
+    ~ScratchScope() { call_.free_scratch(kept_); }
+
+   private:
+    Call& call_;
+    size_t kept_;
+  };
+
  protected:
   Call(const Node& node, OrtKernelContext* context) : node_(node), api_(node.api), context_(context) {}
-  ~Call();
+  ~Call() { free_scratch(0); }
 
   virtual void* allocate(size_t bytes) = 0;
 
@@ -47,6 +59,7 @@ class Call {
   void check_type(const Tensor& tensor, unsigned traits) const;
   void* allocate_output(size_t index, const Shape& shape);
   void* allocate_scratch(size_t bytes);
+  void free_scratch(size_t kept);
 
   std::vector<void*> scratch_;
 };

@@ -1,5 +1,6 @@
 """Reverse-mode differentiation of a list of nodes."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -11,6 +12,8 @@ from ort_ops.ir.table import EXPANSIONS, OPERATORS, RULES, Gradients, Kind, Rule
 
 # Their integer outputs stand for real numbers, so stopping there would lose gradient without a word.
 _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
+_MOST_REPEATS = 3
+DETACHED = "ort_ops.detached"  # node metadata: its output counts as a constant
 
 
 class Blocked(GradientError):
@@ -20,10 +23,22 @@ class Blocked(GradientError):
         self.problems, self.by_quantisation = list(dict.fromkeys(problems)), by_quantisation
         super().__init__(
             f"Cannot differentiate through {len(self.problems)} node{'s' * (len(self.problems) > 1)}:\n"
-            + "".join(f"  {problem}\n" for problem in self.problems)
+            + "".join(f"  {line}\n" for line in self.summary)
             + "Freeze the weights that come before them (leave those out of `wrt`, or name them in `frozen`), "
             "or add a rule with @ort_ops.rule(op_type, domain)."
         )
+
+    @property
+    def summary(self) -> list[str]:
+        """The problems, with a cause that many layers share given once."""
+        by_cause: dict[str, list[str]] = {}
+        for problem in self.problems:
+            by_cause.setdefault(re.sub(r"^(\w+) '.*?': ", r"\1: ", problem), []).append(problem)
+        return [
+            line
+            for alike in by_cause.values()
+            for line in (alike if len(alike) <= _MOST_REPEATS else [f"{alike[0]} (and {len(alike) - 1} more alike)"])
+        ]
 
 
 class _Quantised(GradientError):
@@ -39,7 +54,7 @@ def dependents(nodes: Sequence[Node], sources: Iterable[Value]) -> set[Value | N
     """The sources, and every value that varies continuously with one of them."""
     active: set[Value | None] = set(sources)
     for node in nodes:
-        if active.isdisjoint(node.reads):
+        if active.isdisjoint(node.reads) or DETACHED in node.metadata:
             continue
         quantised = node.op_type in _QUANTISERS or (
             node.traits.kind is not Kind.SIZE

@@ -70,7 +70,7 @@ def _try_gradients(plan: Plan, options: Options, output: Value) -> tuple[list[In
         reached = backward.weight_gradients(plan, output)
         backward.explain_idle_weights(plan, reached, live_nodes(output.builder.nodes, [output])[1])
     except Blocked as error:
-        return plan.trained, [*error.problems, "Remedy: --frozen for the weights before these nodes, or ort_ops.rule."]
+        return plan.trained, [*error.summary, "Remedy: --frozen for the weights before these nodes, or ort_ops.rule."]
     except (GradientError, ModelError) as error:
         return [], [str(error)]
     return [entry for entry in plan.trained if entry.name in reached], []

@@ -5,19 +5,19 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from ort_ops.cli import shared
 from ort_ops.errors import InputError
-from ort_ops.onnx_io import files, writing
-from ort_ops.trainer import checkpoint
+from ort_ops.onnx_io import writing
 
 # What the step is built from, and so cannot change. Any other option may.
 _FIXED = """loss seed precision recompute labels output trainable frozen lora lora_rank lora_alpha split tie batch_norm
     dropout head pooling mask class_weights pos_weight label_smoothing ignore_index axis sigma sample_weight optimizer
     momentum weight_decay no_decay clip_norm accumulate warmup schedule qat carry window replace_head temperature gamma
-    blank rate moving_average""".split()
+    blank rate moving_average lora_dropout dora adapter beta""".split()
 
 
 def _digests(model: str) -> list[str]:
-    return sorted(checkpoint.digest(Path(path)) for path in writing.files_of(model, files.load(model)))
+    return shared.base_of(model)[0].digests
 
 
 def record(arguments: argparse.Namespace) -> dict[str, Any]:

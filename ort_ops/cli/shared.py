@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from ort_ops.errors import InputError
-from ort_ops.onnx_io import files, writing
+from ort_ops.onnx_io import folders
+from ort_ops.onnx_io.base import Base
+from ort_ops.onnx_io.folders import Folder
 from ort_ops.passes.model.lora import LoRA
 from ort_ops.passes.schedule.autocast import PRECISIONS
 from ort_ops.runtime.backends import BACKENDS
+from ort_ops.trainer import export
 
 SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
+TEXT_LOSSES = ("next_token", "dpo", "contrastive")
 
 
 def command(commands: Any, name: str, summary: str, run: Callable[..., int | None]) -> argparse.ArgumentParser:
@@ -27,13 +31,22 @@ def add_destination(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="let -o replace the input model")
 
 
+def base_of(model: str) -> tuple[Base, Folder | None]:
+    folder = folders.read(Path(model)) if folders.is_folder(model) else None
+    return Base.load(Path(model), folder.models if folder else [])[0], folder
+
+
 def check_destinations(arguments: argparse.Namespace, paths: Sequence[str], data: Sequence[str] = ()) -> None:
     """Fail before the work, not after it. Only the first path may, when asked, replace the model."""
-    model = writing.files_of(arguments.model, files.load(arguments.model))
+    base, folder = base_of(arguments.model)
+    if folder is None and getattr(arguments, "loss", None) in TEXT_LOSSES:
+        folder = folders.around(base.source)
     for index, path in enumerate(paths):
-        writing.check_destination(path, data)
+        export.check_destination(None if index else folder, path, list(data), "")
         if index or not arguments.overwrite:
-            writing.check_destination(path, model, "" if index else ", or pass --overwrite")
+            export.check_destination(
+                None if index else folder, path, base.paths, "" if index else ", or pass --overwrite"
+            )
     if len({Path(path).resolve() for path in paths}) < len(paths):
         raise InputError("Two outputs have the same path. Give each its own.")
 
@@ -70,6 +83,9 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     )
     add("--lora-rank", type=int, metavar="N", help="(default: 8)")
     add("--lora-alpha", type=float, metavar="X", help="(default: the rank)")
+    add("--lora-dropout", type=float, metavar="X", help="of the adapters' inputs (default: 0)")
+    add("--dora", action="store_const", const=True, help="learn the length of each column too")
+    add("--adapter", metavar="FOLDER", help="go on from adapters in PEFT's format")
     add("--qat", action="store_true", help="train the integer weights of a QDQ or QLinear model")
     add("--split", action=either, help="train apart the equal weights that the exporter merged")
     add("--tie", action=either, help="train as one the tied weights that the exporter copied")
@@ -83,9 +99,13 @@ def given(**options: Any) -> dict[str, Any]:
 
 def selection(arguments: argparse.Namespace) -> dict[str, Any]:
     details = given(rank=arguments.lora_rank, alpha=arguments.lora_alpha)
+    details |= given(dropout=arguments.lora_dropout, dora=arguments.dora)
     if details and not arguments.lora:
-        raise InputError("--lora-rank and --lora-alpha need --lora PATTERN.")
+        raise InputError("--lora-rank and --lora-alpha need --lora PATTERN, as do --lora-dropout and --dora.")
+    if arguments.adapter and arguments.lora:
+        raise InputError("--adapter says which layers have adapters. Leave out --lora.")
+    new = arguments.lora and LoRA(arguments.lora, **details)
     names = ("output", "trainable", "frozen", "split", "tie", "batch_norm", "dropout", "qat")
     return {name: getattr(arguments, name) for name in names} | {
-        "lora": arguments.lora and LoRA(arguments.lora, **details)
+        "lora": LoRA.from_peft(arguments.adapter) if arguments.adapter else new
     }

@@ -14,12 +14,14 @@ from ort_ops.cli import resuming, shared
 from ort_ops.cli.shared import SEVERAL, given
 from ort_ops.data.data_file import DataFile
 from ort_ops.data.images import ImageFolder
+from ort_ops.data.text import TextData, is_text_file
 from ort_ops.errors import Error, InputError
 from ort_ops.passes.model.head import POOLINGS
 from ort_ops.step import losses
 from ort_ops.step.optimisers.chain import NAMED, Chain
 from ort_ops.trainer import checkpoint, history, scores
 from ort_ops.trainer.command import CommandTrainer
+from ort_ops.trainer.trainer import USUAL_BATCH_SIZE
 
 _STEPS_WORTH_SAVING = 100  # after an earlier error, a checkpoint would only be in the way of the next try
 _IMAGE_OPTIONS = ("mean", "std", "channels", "augment")
@@ -28,14 +30,20 @@ _SCHEDULES = {"cosine": optim.Cosine, "linear": optim.Linear}
 
 def add_to(commands: Any) -> None:
     parser = shared.command(
-        commands, "train", "train a model on an .npz, CSV or Parquet file, or a folder of images", run
+        commands, "train", "train a model on an .npz, CSV, Parquet or JSON Lines file, or a folder of images", run
     )
     parser.add_argument("data", metavar="DATA")
     parser.add_argument("--loss", required=True, metavar="NAME", help=f"{', '.join(losses.NAMED)}, or none")
     shared.add_destination(parser)
     add = parser.add_argument
     add("--epochs", type=int, default=1, metavar="N", help="(default: 1)")
-    add("--batch-size", type=int, default=32, metavar="N", help="(default: 32)")
+    add(
+        "--batch-size",
+        type=int,
+        default=USUAL_BATCH_SIZE,
+        metavar="N",
+        help="(default: 32, and 8 for a language model)",
+    )
     add("--seed", type=int, default=0, metavar="N", help="(default: 0)")
     shared.add_execution(parser)
     add(
@@ -63,6 +71,11 @@ def add_to(commands: Any) -> None:
     add("--channels", choices=("RGB", "BGR"))
     add("--augment", action=argparse.BooleanOptionalAction, help="whether to crop and mirror at random (default: yes)")
 
+    add = parser.add_argument_group("text").add_argument
+    add("--max-length", type=int, metavar="N", help="cut examples after N tokens (default: 2048, or the model's most)")
+    add("--tokenizer", metavar="FOLDER", help="(default: the model's)")
+    add("--sample", metavar="PROMPT", help="print the model's answer after each epoch")
+
     shared.add_selection(parser)
     add = parser.add_argument_group("a model with state").add_argument
     add("--carry", nargs=2, action="append", metavar=("INPUT", "OUTPUT"), help="a state, and its next value")
@@ -81,6 +94,7 @@ def add_to(commands: Any) -> None:
     add("--sigma", type=float, metavar="X", help="for smooth_l1 (default: 1)")
     add("--temperature", type=float, metavar="X", help="for distillation (default: 2)")
     add("--gamma", type=float, metavar="X", help="for focal (default: 2)")
+    add("--beta", type=float, metavar="X", help="for dpo (default: 0.1)")
     add("--blank", type=int, metavar="N", help="for ctc (default: 0)")
     add("--sample-weight", metavar="COLUMN", help="a weight for each row")
 
@@ -122,7 +136,7 @@ def _configured(kind: Any, label: str, **options: Any) -> Any:
 
 def _loss(arguments: argparse.Namespace) -> Any:
     names: tuple[str, ...] = ("class_weights", "pos_weight", "label_smoothing", "ignore_index", "axis", "sigma")
-    names += ("temperature", "gamma", "blank")
+    names += ("temperature", "gamma", "blank", "beta", *["pooling"] * (arguments.loss == "contrastive"))
     options = {name: getattr(arguments, name) for name in names}
     options["sample_weight"] = True if arguments.sample_weight else None
     if arguments.loss != "none":
@@ -173,14 +187,21 @@ def _new_trainer(arguments: argparse.Namespace, scratch: Path) -> CommandTrainer
     if arguments.head is not None:
         model = scratch / "model.onnx"  # a file, as the model may be too large for a ModelProto
         add_head(arguments.model, arguments.head, output=options.pop("output"), seed=arguments.seed, path=model, **head)
-    elif head:
+    elif head.keys() - {"pooling" if arguments.loss == "contrastive" else ""}:
         raise InputError("--pooling, --mask and --replace-head need --head N.")
     return CommandTrainer(
         model, arguments.backend, labels=arguments.labels, threads=arguments.threads, seed=arguments.seed, **options
     )
 
 
-def _data_file(arguments: argparse.Namespace, path: str) -> DataFile | ImageFolder:
+def _data_file(arguments: argparse.Namespace, path: str) -> DataFile | ImageFolder | TextData:
+    text = given(max_length=arguments.max_length, tokenizer=arguments.tokenizer)
+    if arguments.loss in shared.TEXT_LOSSES and is_text_file(path):
+        return TextData(path, **text)
+    if text:
+        raise InputError(
+            f"--max-length and --tokenizer are for JSON Lines, with --loss {' or '.join(shared.TEXT_LOSSES)}."
+        )
     images = given(size=arguments.image_size, **{name: getattr(arguments, name) for name in _IMAGE_OPTIONS})
     if Path(path).is_dir():
         return ImageFolder(path, **images)
@@ -196,7 +217,7 @@ def _data_file(arguments: argparse.Namespace, path: str) -> DataFile | ImageFold
     )
 
 
-def _validation(arguments: argparse.Namespace) -> DataFile | ImageFolder | float | None:
+def _validation(arguments: argparse.Namespace) -> DataFile | ImageFolder | TextData | float | None:
     try:
         return None if arguments.validation is None else float(arguments.validation)
     except ValueError:
@@ -208,7 +229,7 @@ def run(arguments: argparse.Namespace) -> None:
     shared.check_destinations(arguments, destinations, list(filter(None, (arguments.data, arguments.validation))))
     if arguments.plot:
         history.figure_class()
-    folder = Path(arguments.checkpoint or f"{arguments.destination}.checkpoint")
+    folder = Path(arguments.checkpoint or f"{Path(arguments.destination)}.checkpoint")
     if not arguments.resume and (folder / checkpoint.MANIFEST).exists():
         raise InputError(
             f"'{folder}' holds a checkpoint. Pass --resume to go on from it, or remove it to start afresh."
@@ -248,6 +269,8 @@ def _fit(trainer: CommandTrainer, arguments: argparse.Namespace, folder: Path) -
     steps_before, watchers = trainer.steps, list[callbacks.Callback]()
     if arguments.plateau is not None:
         watchers.append(callbacks.ReduceOnPlateau(arguments.monitor, patience=arguments.plateau))
+    if arguments.sample is not None:
+        watchers.append(callbacks.Sample(arguments.sample))
     if arguments.tensorboard:
         watchers.append(callbacks.TensorBoard(arguments.tensorboard))
     try:

@@ -8,34 +8,19 @@ from typing import Any
 import numpy as np
 
 from ort_ops import limits
-from ort_ops.data import labels, ragged_batches
+from ort_ops.data import labels, ragged_batches, uneven
 from ort_ops.data.ports import Port, ports_of
+from ort_ops.data.spool import DiskArray
 from ort_ops.errors import InputError, nearest
 from ort_ops.ir import Value, dims
 from ort_ops.ragged import arrow, names
-from ort_ops.target import PADDING, Target
-
-
-def _padded(given: Any, fill: int) -> Any:
-    """Rows of uneven length, filled up. Anything else stays as it is."""
-    if arrow.is_array(given):
-        given = given.to_pylist()
-    is_listed = isinstance(given, list | tuple) or (
-        isinstance(given, np.ndarray) and given.dtype == object and given.ndim == 1
-    )
-    if (
-        not is_listed
-        or not len(given)
-        or not all(isinstance(row, list | tuple | np.ndarray) and np.ndim(row) == 1 for row in given)
-    ):
-        return given
-    longest = max(map(len, given))
-    return [[*row, *[fill] * (longest - len(row))] for row in given]
+from ort_ops.target import MASK, PADDING, TARGET, TOKENS, Target, is_cache
 
 
 def as_array(name: str, given: Any, target: Target | None = None) -> np.ndarray:
     limits.check_nesting(given, repr(name))
-    given = _padded(given, PADDING) if target is not None and target.kind == "sequence" else given
+    if target is not None and target.kind == "sequence" and (rows := uneven.rows_in(given)) is not None:
+        return uneven.padded(rows, PADDING)
     if isinstance(given, np.ma.MaskedArray) and given.mask.any():  # np.asarray would uncover what the mask hides
         raise InputError(f"{name}[{given.mask.argmax()}] is masked. Fill it in (filled), or drop its row.")
     try:
@@ -78,6 +63,8 @@ class Inputs:
     add_batch_axis: Callable[[], None] | None = None
     batch_obstacle: str | None = None
     of_the_model: Collection[str | None] = ()  # the inputs that no loss has added
+    reads_text = False
+    mask_is_optional = False  # even for rows of one length
 
     def __init__(self, inputs: Mapping[str, Value], targets: Sequence[Target], unused: Sequence[str]) -> None:
         self.describe(inputs, targets, unused)
@@ -88,6 +75,9 @@ class Inputs:
         self.entries = {name: port for name, port in self.ports.items() if names.owner(name, self.ports) is None}
         self._ragged = [port for port in self.entries.values() if port.levels]
         self._offsets = {name for port in self._ragged for name in port.given_levels}
+        # Where a mask tells the model which positions count, rows of uneven length can be padded.
+        mask = self.ports.get(MASK)
+        self._pads = not self._ragged and (self.reads_text or (mask is not None and len(mask.shape or ()) == 2))
         # The target that class names belong to.
         self.labelled = next((each for each in self.targets if each.has_labels), None)
 
@@ -96,10 +86,57 @@ class Inputs:
 
         A ragged input becomes its rows and its checked offsets.
         """
-        named = self._named(given)
+        named = self._named(self._with_mask(given))
         if self._ragged:
             named = {**named, **ragged_batches.tensors(self._ragged, named)}
         return {name: named[name] for name in self.ports}
+
+    @property
+    def longest(self) -> int | None:
+        """The length of a row of tokens, if the model fixes it."""
+        shape = self.ports[TOKENS].shape if TOKENS in self.ports else None
+        return shape[-1] if shape and isinstance(shape[-1], int) else None
+
+    def _with_mask(self, given: Any) -> Any:
+        if MASK not in self.ports or not self._pads or not isinstance(given, Mapping) or MASK in given:
+            return given
+        first = given.get(TOKENS, next(iter(given.values()), None))
+        if (rows := uneven.rows_in(first)) is not None:
+            return {**given, MASK: uneven.of(np.ones(len(row), np.int64) for row in rows)}
+        return {**given, MASK: np.ones(np.shape(first), np.int64)} if self.mask_is_optional else given
+
+    def arrays(self, given: Any) -> dict[str, Any]:
+        """`by_name`, as arrays. Uneven rows stay so, as an array of arrays."""
+        found = {}
+        for name, each in self.by_name(given).items():
+            port = self.ports[name]
+            is_sequence = port.target is not None and port.target.kind == "sequence"
+            rows = uneven.rows_in(each) if self._pads and not is_sequence and len(port.shape or ()) == 2 else None
+            if rows is not None and (uneven.holds_rows(each) or len(set(map(len, rows))) > 1 or name == MASK):
+                found[name] = rows
+            else:
+                found[name] = each if isinstance(each, DiskArray) else as_array(name, each, port.target)
+        return found
+
+    def check_all(self, arrays: Mapping[str, Any]) -> None:
+        """Raise for what only the whole data set shows."""
+
+    def _padded(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        listed = {name: rows for name, rows in arrays.items() if self._pads and uneven.holds_rows(rows)}
+        if len({tuple(map(len, rows)) for rows in listed.values()}) > 1:
+            raise InputError(
+                f"The rows of {' and '.join(map(repr, listed))} differ in length. Give each token an entry in all."
+            )
+        found = dict(arrays)
+        for name, rows in listed.items():
+            target, width = self.ports[name].target, (self.ports[name].shape or (None,))[-1]
+            if target is not None and target.ignore_index is None:
+                raise InputError(
+                    f"{name!r} has rows of uneven length, but its loss has no ignore_index to pad them with."
+                )
+            fill = 0 if target is None else target.ignore_index or 0
+            found[name] = uneven.padded(rows, fill, width if isinstance(width, int) else None)
+        return found
 
     def is_table(self, given: Any) -> bool:
         """Whether this is an Arrow table or record batch with a column for one of the inputs."""
@@ -118,8 +155,11 @@ class Inputs:
             raise InputError(f"A batch is a dict or tuple of the arrays {expected}, but this is a {found}.")
         missing = [name for name in self.entries if name not in given]
         for name in given:
+            if name in self.unused and is_cache(name) and np.size(given[name]):
+                raise InputError(f"{name!r} holds earlier tokens, but training reads each text whole. Leave it out.")
             if name not in self.entries and name not in self._offsets and name not in self.unused:
                 hint = nearest(name, missing) if missing else "Leave it out."
+                hint = f"Call it {TARGET!r}." if name == "labels" and TARGET in self.entries else hint
                 hint = "Set sample_weight=True on the loss." if name == "sample_weight" and not missing else hint
                 if (owner := names.owner(str(name), given)) in self.entries:
                     hint = f"The model takes {len(self.ports[owner].levels)} levels of offsets for {owner!r}."
@@ -131,7 +171,7 @@ class Inputs:
     def feeds(self, batch: Any, class_names: Sequence[str] | None) -> dict[str, np.ndarray]:
         feeds: dict[str, np.ndarray] = {}
         sizes: dict[dims.Dim, tuple[int, str]] = {}
-        arrays = {name: as_array(name, given, self.ports[name].target) for name, given in self.by_name(batch).items()}
+        arrays = self._padded({name: np.asarray(each) for name, each in self.arrays(batch).items()})
         if self.add_batch_axis is not None and self._are_many_examples(arrays):
             self.add_batch_axis()
         for name, array in arrays.items():

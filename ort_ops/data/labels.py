@@ -96,10 +96,19 @@ def checked(names: Iterable[object], target: Target | None) -> list[str]:
     return found
 
 
+def _with_gaps_marked(array: np.ndarray, target: Target) -> np.ndarray:
+    """Among the labels of a row's tokens, None stands for the ignored index."""
+    if array.dtype != object or array.ndim < 2 or array.shape[-1] < 2 or target.ignore_index is None:
+        return array
+    return np.where(np.equal(array, np.array(None)), target.ignore_index, array)
+
+
 def learn(array: np.ndarray, target: Target) -> list[str]:
     """The distinct labels in alphabetical order, so that the order of the rows does not matter."""
     spellings: dict[str, Any] = {}
-    for label in dict.fromkeys(array.flat):
+    for label in dict.fromkeys(_with_gaps_marked(array, target).flat):
+        if target.ignore_index is not None and _number(_text(label)) == target.ignore_index:
+            continue
         if not isinstance(label, str | bytes) or not folded(label):
             raise InputError(
                 f"{target.name!r} holds text labels, but also {label!r}. Remove or label those rows, or list all "
@@ -117,7 +126,7 @@ def encode(array: np.ndarray, names: Sequence[str] | None, target: Target) -> np
                 f"{target.name!r} holds text. Pass labels=[...] to the Trainer, so that each has a number."
             )
         return array
-    classes = _classes(tuple(names), target.ignore_index)
+    classes, array = _classes(tuple(names), target.ignore_index), _with_gaps_marked(array, target)
     if holds_text(array) or (array.dtype == bool and classes.of_text(True) is not None):
         numbers = list(map(classes.of_text, array.flat))
     elif classes.are_numbers:

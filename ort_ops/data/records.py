@@ -41,7 +41,7 @@ def cells_alone(line: str, delimiter: str) -> list[str]:
     return [found.strip('"') for found in re.findall(cell, text)]
 
 
-def _encoding(path: Path) -> str:
+def encoding_of(path: Path) -> str:
     with path.open("rb") as file:
         blocks = iter(partial(file.read, _BLOCK_BYTES), b"")
         # The first accent may come after a million rows.
@@ -63,7 +63,7 @@ def _encoding(path: Path) -> str:
 
 class TextFile:
     def __init__(self, path: Path) -> None:
-        self._path, self._encoding = path, _encoding(path)
+        self._path, self._encoding = path, encoding_of(path)
 
     def lines(self) -> Iterator[str]:
         """A stray byte becomes a surrogate, which is an error only in a cell that is used."""

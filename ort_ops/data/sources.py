@@ -15,11 +15,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from ort_ops import arguments
-from ort_ops.data import labels, ragged_batches
-from ort_ops.data.batches import Inputs, as_array
+from ort_ops.data import labels, ragged_batches, uneven
+from ort_ops.data.batches import Inputs
 from ort_ops.data.data_file import DataFile, read
 from ort_ops.data.spool import DiskArray
 from ort_ops.errors import InputError
+from ort_ops.onnx_io.folders import Folder
 from ort_ops.ragged import arrow
 from ort_ops.ragged.tensor import RaggedArray
 
@@ -35,6 +36,7 @@ class Conventions(Protocol):
     seed: int
     labels: list[str] | None
     columns: list[str] | None
+    folder: Folder | None  # with the model's tokenizer
 
     def note_source(self, path: str | os.PathLike[str]) -> None: ...
 
@@ -104,8 +106,9 @@ class Rows(Source):
             raise InputError("The data has no rows.")
         if batching.drop_last and len(self.rows) < batching.size:
             raise InputError(f"The data has {len(self.rows)} rows, so drop_last leaves no batch of {batching.size}.")
+        self.inputs.check_all(self.arrays)
         self.inputs.feeds(self._take(self.rows[: batching.size]), self.conventions.labels)
-        fixed = any(port.fixed_rows for port in self.inputs.ports.values())
+        fixed = not self.inputs.reads_text and any(port.fixed_rows for port in self.inputs.ports.values())
         if fixed and not batching.drop_last and (left := len(self.rows) % batching.size):
             raise InputError(
                 f"The model takes only batches of {batching.size}, but {len(self.rows)} rows leave {left} over. "
@@ -232,12 +235,7 @@ class Opener:
         return None if target is None or names is None else labels.Classes(names, target.ignore_index)
 
     def _rows(self, given: Any, is_file: bool = False) -> Rows:
-        named = self._inputs.by_name(given).items()
-        arrays = {
-            name: each if isinstance(each, DiskArray) else as_array(name, each, self._inputs.ports[name].target)
-            for name, each in named
-        }
-        ports = self._inputs.entries.items()
+        arrays, ports = self._inputs.arrays(given), self._inputs.entries.items()
         lengths = {name: ragged_batches.count(port, arrays) for name, port in ports if arrays[name].shape}
         if len(set(lengths.values())) != 1:
             found = ", ".join(f"{name!r} has {length}" for name, length in lengths.items()) or "all are scalars"
@@ -252,8 +250,9 @@ class Opener:
                     "If it holds labels, convert it to text.",
                     stacklevel=2,
                 )
-        if target is not None and labels.holds_text(column := arrays[target.name]) and column.shape[0]:
-            assert isinstance(column, np.ndarray)
+        column = np.zeros(0) if target is None else arrays[target.name]
+        column = np.concatenate(list(column))[None] if uneven.holds_rows(column) else column
+        if target is not None and labels.holds_text(column) and column.shape[0]:
             self._conventions.labels = self._conventions.labels or labels.learn(column, target)
             labels.encode(column, self._conventions.labels, target)  # to find an unknown label now
         return Rows(arrays, np.arange(next(iter(lengths.values()))), self._inputs, self._conventions)

@@ -139,11 +139,11 @@ _row("STFT", is_pure=False, settings=(2,))
 
 _row("Receive Region Send", domain=GENERATED)
 _row("FusedMatMul SkipLayerNormalization SkipSimplifiedLayerNormalization", domain=MICROSOFT)
-_row("MatMulNBits", domain=MICROSOFT, settings=(2, 3))
+_row("GatherBlockQuantized MatMulNBits", domain=MICROSOFT, settings=(2, 3))
 # These are not known to be pure.
 _row("ExpandDims", domain=MICROSOFT, is_pure=False, aliases=True)
 _row("DequantizeLinear QuantizeLinear", domain=MICROSOFT, is_pure=False, settings=(1, 2))
-_row("DynamicQuantizeMatMul GatherBlockQuantized Pad", domain=MICROSOFT, is_pure=False, settings=(2,))
+_row("DynamicQuantizeMatMul Pad", domain=MICROSOFT, is_pure=False, settings=(2,))
 _row("MatMulIntegerToFloat", domain=MICROSOFT, is_pure=False, settings=(2, 3))
 _row("GroupQueryAttention", domain=MICROSOFT, is_pure=False, settings=(7, 8))
 _row("Range", domain=MICROSOFT, is_pure=False, settings=(0, 1, 2))

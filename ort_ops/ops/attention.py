@@ -17,7 +17,8 @@ _INPUTS = (
     Port("V", optional=True),
     Port("Bias", optional=True, types=("wide",)),
     Port("Blanks", optional=True, types=("uint8",)),  # where a score counts as 0, so that Bias replaces it
-    Port("Spans", optional=True, types=("int64",)),  # AttentionSpans of the two; it only saves time
+    # AttentionSpans of the two, which only saves time. Without Bias, each query sees just the keys of its span.
+    Port("Spans", optional=True, types=("int64",)),
     Port("Step", optional=True, types=("int64",)),  # with it, the weights pass through SeededDropout
 )
 # `kv_heads` 0 stands for `heads`. With `guarded`, a row whose softmax is NaN gives zeros.
@@ -69,8 +70,8 @@ def _check(q: Any, k: Any, v: Any, bias: Any, blanks: Any, spans: Any, step: Any
         check_same_shape("V", v, "a value tensor", (batch, keys, _sizes(v)[2]))
         _head_size("V", v, kv_heads)
     check_mask(bias, blanks)
-    if bias is None and spans is not None:
-        raise InputError("Spans needs Bias.")
+    if bias is None:
+        check_same_shape("Spans", spans, "a span table", (batch, 1, queries, 3))
     if bias is not None and bias.shape is not None:
         scores = (batch, heads, queries, keys)
         if any(own != 1 and dims.differ(own, full) for own, full in zip(bias.shape, scores, strict=True)):

@@ -12,7 +12,7 @@ from ort_ops.ops.seeded_dropout import SEEDED_DROPOUT
 class _Arrays:
     """What the formulas below need, for NumPy."""
 
-    exp, isnan, where = np.exp, np.isnan, staticmethod(np.where)
+    exp, isnan, where, arange = np.exp, np.isnan, staticmethod(np.where), staticmethod(np.arange)
 
     def size(self, x: Any, axis: int) -> Any:
         return x.shape[axis]
@@ -40,6 +40,8 @@ class _Arrays:
 
 class _Values:
     """The same for graph values."""
+
+    arange = staticmethod(idioms.arange)
 
     def exp(self, x: Value) -> Value:
         return x.builder.Exp(x)
@@ -96,6 +98,9 @@ class Formulas:
             q, k, v = q[:, :, :first], q[:, :, first:second], q[:, :, second:]
         self.q, self.k, self.v = self._split(q, heads), self._split(k, self.kv_heads), self._split(v, self.kv_heads)
         scores = self._unblanked(self.q * self.scale @ self.k.transpose(0, 1, 3, 2))
+        if bias is None and spans is not None:
+            keys, spans = self.on.arange(self.on.size(scores, 3)), self.on.operand(spans, 4)
+            scores = self.on.where((keys >= spans[..., :1]) & (keys < spans[..., 1:2]), scores, -np.inf)
         self.scores = scores if bias is None else scores + self.on.operand(bias, 4)
 
     def forward(self) -> list[Any]:

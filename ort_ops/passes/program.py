@@ -7,13 +7,14 @@ import onnx_ir
 
 from ort_ops.builder import Builder
 from ort_ops.errors import ModelError, nearest
-from ort_ops.ir import Node, Symbol, Value, dims
+from ort_ops.ir import Node, Symbol, Value, ValueCheck, dims
 from ort_ops.ir.graph import OLDEST_OPSET
 from ort_ops.ir.operator import DOMAINS
 from ort_ops.onnx_io import maps
 from ort_ops.onnx_io.export import to_model
 from ort_ops.onnx_io.importer import Importer, declared
 from ort_ops.passes.globs import layer_of
+from ort_ops.target import Packing
 
 
 @dataclass
@@ -23,6 +24,8 @@ class Program:
     source: onnx_ir.Model
     builder: Builder
     outputs: dict[str, Value]
+    packing: Packing | None = None  # of a language model whose positions are fed
+    checks: Sequence[ValueCheck] = ()  # of the inputs, which restating the model has made necessary
 
     def find(self, name: str, role: str) -> Value:
         """Any named value of the main graph."""

@@ -7,6 +7,7 @@ from ort_ops.errors import GradientError
 from ort_ops.ir import Gradients, Node, Value, dtypes, idioms, rule
 from ort_ops.ir.handled import refusal
 from ort_ops.ir.idioms import reshape_like, shape_of, size_of
+from ort_ops.ops.dequantise import DEQUANTISE
 from ort_ops.ops.sum_to_shape import sum_to_shape
 from ort_ops.rules.contrib import contrib_expansion, probe
 from ort_ops.rules.indexing import ungather
@@ -79,3 +80,42 @@ def matmul_nbits(node: Node) -> list[Value]:
     )
     y = a @ weights.transpose(1, 0)
     return [y if bias is None else y + bias]
+
+
+def zero_point_ports(zero_points: Value | None, rows: Value | int) -> list[Value | None]:
+    """As Dequantise takes them."""
+    if zero_points is None:
+        return []
+    table = idioms.widen(zero_points).reshape(rows, -1)
+    return [None, table] if dtypes.is_exact(table.dtype) else [table]
+
+
+def looked_up_rows(node: Node) -> Value:
+    """GatherBlockQuantized on a table of bytes. Only the rows that are looked up are unpacked."""
+    g, table, indices, scales = node.builder, node.input(0), node.input(1), node.input(2)
+    bits, block = node.attribute("bits", 4), node.attribute("block_size", 128)
+    if table.rank != 2 or node.attribute("quantize_axis", 1) not in (1, -1) or node.attribute("gather_axis", 0):
+        raise refusal("a table of bytes that is no matrix with blocks along its rows")
+    if not isinstance(row_bytes := (table.shape or ())[1], int):
+        raise refusal("a table of unknown width")
+    flat, block_bytes = indices.reshape(-1), block * bits // 8
+    rows, blocks = size_of(flat, 0), -(-row_bytes // block_bytes)
+    levels = idioms.pad(table[flat], 0, -row_bytes % block_bytes, [1]).reshape(rows, blocks, block_bytes)
+    zeros = [] if node.optional(3) is None else [None, node.input(3)[flat]]
+    operands = g.constant(0, scales.dtype), levels, idioms.widen(scales[flat]), *zeros
+    found = DEQUANTISE(*operands, bits=bits, width=row_bytes * 8 // bits, name=node.name)[0]
+    return found.reshape(shape_of(indices), row_bytes * 8 // bits)
+
+
+@contrib_expansion(
+    "GatherBlockQuantized", "data indices scales zero_points", "output", "bits block_size gather_axis quantize_axis"
+)
+def gather_block_quantized(node: Node) -> list[Value]:
+    if node.input(0).dtype == dtypes.DataType.UINT8:
+        return [looked_up_rows(node)]
+    g, block = node.builder, node.attribute("block_size", 128)
+    if node.input(0).dtype not in (dtypes.DataType.INT4, dtypes.DataType.UINT4) or g.opsets[""] < 21:
+        raise refusal("a table of floats, or one of 4 bits before opset 21")
+    blocks = {"axis": node.attribute("quantize_axis", 1), "block_size": block}
+    table = g.DequantizeLinear(node.input(0), node.input(2), node.optional(3), **blocks)
+    return [g.Gather(table, node.input(1), axis=node.attribute("gather_axis", 0))]

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnxruntime as ort
 
+from ort_ops.ir import Value
+from ort_ops.ir.queries import readers
 from ort_ops.runtime import backends
+from ort_ops.runtime.frozen import take_frozen
 from ort_ops.runtime.generated import definitions
 from ort_ops.runtime.session import Session
 from ort_ops.runtime.state import ALIGNMENT, HOST, Feeds, Layout, Outcome, State, bind_array, fetched
@@ -16,10 +19,11 @@ from ort_ops.step.graph import StepGraph
 
 class HostState(State):
     def __init__(self, step: StepGraph, arrays: Feeds, placement: Placement) -> None:
-        model = StepModel(step, placement)
+        self._placement, self._frozen = placement, dict[str, np.ndarray]()
+        model = self._sharing_frozen(step)
         overwritten = model.in_place(arrays)
         self.layout = Layout(arrays, overwritten, model.loss_type)
-        self._placement, self.variants = placement, Variants(model, overwritten, definitions.ON_THE_CPU)
+        self.variants = Variants(model, overwritten, definitions.ON_THE_CPU)
         block = np.empty(self.layout.size + ALIGNMENT, np.uint8)
         self._block = block[-block.ctypes.data % ALIGNMENT :]
         self.address = self._block.ctypes.data
@@ -52,7 +56,7 @@ class HostState(State):
 
     def open(self, graph: StepGraph) -> Session:
         placement = self._placement
-        return StepModel(graph, placement).open_evaluation(placement.options(), placement.providers)
+        return self._sharing_frozen(graph).open_evaluation(placement.options(), placement.providers)
 
     def run(self, session: Session, feeds: Feeds, fetches: Sequence[str]) -> list[np.ndarray]:
         binding = self._bind_state(session)
@@ -63,11 +67,25 @@ class HostState(State):
         session.run_with_iobinding(binding)
         return fetched(binding, len(fetches))
 
+    def _sharing_frozen(self, graph: StepGraph) -> StepModel:
+        """ONNX Runtime's own products are faster on a constant, which they pack beforehand."""
+
+        def suits(weight: Value) -> bool:
+            users = readers(weight)
+            return self._placement.has_own_kernels and all(n.operator or n.is_a("Gather", "Reshape") for n in users)
+
+        for name, tensor in take_frozen(graph.builder, suits).items():
+            if name not in self._frozen:
+                self._frozen[name] = np.require(tensor.numpy(), requirements="CA")
+        return StepModel(graph, self._placement)
+
     def _bind_state(self, session: Session) -> ort.IOBinding:
         binding, base = session.io_binding(), self._block.ctypes.data
         for port in session.get_inputs():
             if port.name in self.layout.state:
                 binding.bind_input(port.name, *self.layout.state[port.name].at(HOST, base))
+            elif port.name in self._frozen:
+                bind_array(binding, port.name, self._frozen[port.name])
         return binding
 
     def _session_of(self, variant: Variant) -> Session:

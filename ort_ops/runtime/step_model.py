@@ -44,6 +44,12 @@ class Placement:
         return options
 
 
+def _keep_as_it_is(options: ort.SessionOptions) -> None:
+    """For a graph that is fused already, and whose order of nodes is what keeps memory low."""
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+
+
 class StepModel:
     """A linked graph, which this takes over, and from which it opens sessions."""
 
@@ -75,15 +81,15 @@ class StepModel:
 
     def open_step(self, options: ort.SessionOptions, providers: Sequence[Any]) -> Session:
         """A session of the graph as it now stands."""
-        # The step is fused already, and its order of nodes is what keeps memory low.
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        _keep_as_it_is(options)
         if self.profile_prefix is not None:
             options.enable_profiling, options.profile_file_prefix = True, self.profile_prefix
         nodes = in_place.merge_repeats(live_nodes(self.builder.nodes, self.outputs.values())[0])
         return self._start(self._graph.to_model(INTERNAL_DOMAIN, nodes), options, providers)
 
     def open_evaluation(self, options: ort.SessionOptions, providers: Sequence[Any]) -> Session:
+        if self._graph.description.adaptation.get("language"):
+            _keep_as_it_is(options)
         return self._start(self._graph.to_model(), options, providers)
 
     def _start(self, model: onnx_ir.Model, options: ort.SessionOptions, providers: Sequence[Any]) -> Session:

@@ -59,7 +59,7 @@ def _passes_float16(plan: Plan, loss: Value) -> bool:
 def differentiate(draft: Draft) -> None:
     g, plan = draft.g, draft.plan
     draft.forward_nodes, draft.parts = set(g.nodes), []
-    if draft.options.precision == "float16" or _passes_float16(plan, draft.loss):
+    if draft.precision == "float16" or _passes_float16(plan, draft.loss):
         draft.add_state(LOSS_SCALING)
     scale = g.inputs.get(layout.LOSS_SCALE)
     for term in draft.terms:

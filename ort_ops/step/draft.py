@@ -10,12 +10,14 @@ import onnx_ir
 
 from ort_ops.builder import Builder
 from ort_ops.ir import Node, Value, ValueCheck, dtypes
+from ort_ops.passes.language.caches import is_derived
 from ort_ops.step import layout
 from ort_ops.step.layout import WEIGHT, Description
 from ort_ops.step.objective import Objective, Term
 from ort_ops.step.optimisers.link import Part
 from ort_ops.step.options import Options
 from ort_ops.step.plan import Plan
+from ort_ops.target import POSITIONS
 
 
 @dataclass
@@ -42,6 +44,11 @@ class Draft:
         return self.plan.program.builder
 
     @property
+    def precision(self) -> str:
+        adaptation = self.plan.adaptation
+        return adaptation.precision if adaptation.language else self.options.precision
+
+    @property
     def gradients(self) -> list[Value]:
         return [gradient for part in self.parts for gradient in part.gradients.values()]
 
@@ -64,7 +71,7 @@ class Draft:
         g.nodes += later
 
     def settle_batch(self) -> tuple[list[str], list[str]]:
-        """The inputs that the caller feeds, and those that only switched Dropout, which go.
+        """The inputs that the caller feeds, and those that go: a language model's caches, and what only switched Dropout.
 
         An initializer that could be overridden becomes a constant.
         """
@@ -75,5 +82,8 @@ class Draft:
             return bool(uses) and all(n.op_type == "Dropout" and i == 2 and n.graph is model.graph for n, i in uses)
 
         unused = [str(value.name) for value in model.graph.inputs if is_switch(value) and not value.is_initializer()]
-        g.inputs = {name: v for name, v in g.inputs.items() if v not in g.initializers and name not in unused}
+        if self.plan.adaptation.language:
+            unused += [str(value.name) for value in model.graph.inputs if is_derived(str(value.name))]
+        gone = set(unused) - {POSITIONS} if self.plan.program.packing else unused
+        g.inputs = {name: v for name, v in g.inputs.items() if v not in g.initializers and name not in gone}
         return [name for name in g.inputs if not layout.is_state(name)], unused

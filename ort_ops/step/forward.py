@@ -75,7 +75,9 @@ def enter_inference_mode(draft: Draft, live_norms: Collection[str]) -> None:
 
 def add_loss(draft: Draft) -> None:
     g, program = draft.g, draft.plan.program
-    objective = draft.objective = Objective(program, draft.options.output)
+    adapted = {name for adapter in draft.plan.adapters for name in adapter.weights}
+    trains_the_base = any(entry.name not in adapted for entry in draft.plan.trained)
+    objective = draft.objective = Objective(program, draft.options.output, draft.plan.adapters, trains_the_base)
     count_before = len(g.initializers)
     draft.terms = draft.options.loss._terms(objective)
     if added := list(g.initializers)[count_before:]:
@@ -114,5 +116,6 @@ def keep_for_evaluation(draft: Draft) -> None:
 
 def keep_for_prediction(draft: Draft) -> None:
     draft.outputs = {f"output/{name}": value for name, value in draft.plan.program.outputs.items()}
-    draft.checks = list(status.node_checks(live_nodes(draft.g.nodes, draft.outputs.values())[0]))
+    nodes = live_nodes(draft.g.nodes, draft.outputs.values())[0]
+    draft.checks = [*draft.plan.program.checks, *status.node_checks(nodes)]
     draft.g.roots = {*draft.outputs.values(), *(each for check in draft.checks for each in check.vectors)}

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ort_ops.errors import ModelError
-from ort_ops.target import Target
+from ort_ops.target import Packing, Target
 
 FORMAT_VERSION = 1
 WEIGHT, STATE, NEXT = "weight/", "state/", "next/"
@@ -32,7 +32,7 @@ def is_step(metadata: Mapping[str, str]) -> bool:
 @dataclass(frozen=True)
 class Description:
     batch: list[str]  # the inputs that the caller feeds
-    unused: list[str]  # inputs of the model that only switched Dropout
+    unused: list[str]  # inputs of the model that are not fed, such as caches and what only switched Dropout
     targets: list[Target]
     trained: list[str]  # the weights that get gradients
     messages: list[str]  # a template for each status code, from 1
@@ -42,6 +42,7 @@ class Description:
     adaptation: dict[str, Any] = field(default_factory=dict)  # the fields of an Adaptation
     schedules: list[dict[str, Any]] | None = None  # each one's class and fields; None if they were not noted
     batch_obstacle: str | None = None  # why the batch is fixed at one row
+    packing: Packing | None = None
 
     def to_metadata(self) -> dict[str, str]:
         return {_VERSION_KEY: str(FORMAT_VERSION), _DESCRIPTION_KEY: json.dumps(asdict(self), default=int)}

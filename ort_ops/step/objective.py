@@ -7,6 +7,7 @@ from ort_ops.errors import ModelError
 from ort_ops.ir import Shape, Symbol, Value, ValueCheck, dims, dtypes, idioms, origin
 from ort_ops.ir.graph import RELEASED
 from ort_ops.passes.model import probabilities
+from ort_ops.passes.model.lora import Adapter
 from ort_ops.passes.program import Program
 from ort_ops.ragged import levels, names
 from ort_ops.step.status import literal
@@ -38,11 +39,14 @@ def group_by_count(terms: Sequence[Term]) -> list[Term]:
 class Objective:
     program: Program
     default_output: str | None
+    adapters: Sequence[Adapter] = ()
+    trains_the_base: bool = False
     targets: list[Target] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)  # one for each target
     checks: list[ValueCheck] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.checks += self.program.checks
         # Operators see only the level that they work on.
         inputs = self.program.builder.inputs
         for name, value in inputs.items():

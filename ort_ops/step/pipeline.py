@@ -3,31 +3,48 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import onnx_ir
 
+from ort_ops.ir import dtypes, origin
 from ort_ops.ir.inspection import run_passes
+from ort_ops.ir.queries import readers
 from ort_ops.ir.redundancy import eliminate_common_subexpressions
 from ort_ops.passes.adapt import Adaptation, adapt
 from ort_ops.passes.canonicalise.gradients import canonicalise_gradients
 from ort_ops.passes.canonicalise.variadic import split_variadic
+from ort_ops.passes.model.lora import Adapter
 from ort_ops.passes.recognise import recognise
 from ort_ops.passes.schedule.autocast import allow_tf32, autocast
 from ort_ops.passes.schedule.batched_copies import batch_copies
 from ort_ops.passes.schedule.recompute import recompute
 from ort_ops.passes.schedule.shape_sources import read_shapes_early
+from ort_ops.passes.schedule.unpacking import unpack_for_each_use
 from ort_ops.step import backward, forward, status, update
 from ort_ops.step.draft import Draft
 from ort_ops.step.graph import StepGraph
 from ort_ops.step.layout import AVERAGE, WEIGHT, Description
 from ort_ops.step.options import Options
 from ort_ops.step.plan import Plan
-from ort_ops.target import Target
+from ort_ops.target import TOKENS, Target
 
 Pipeline = Mapping[str, Callable[[Draft], object]]
+
+
+def _autocast(draft: Draft) -> None:
+    g = draft.g
+    tokens = {value for name, value in g.inputs.items() if name.endswith(TOKENS) and draft.plan.adaptation.language}
+    embeddings = {origin(node.input(0)) for value in tokens for node in readers(value) if node.is_a("Gather")}
+    autocast(
+        g,
+        draft.precision,
+        {each for each in embeddings.intersection(g.initializers) if each.dtype in dtypes.FLOATS}
+        - {entry.value for entry in draft.plan.trained},
+    )
+
 
 STEP_PASSES: Pipeline = {
     "training-mode": forward.enter_training_mode,
@@ -35,7 +52,7 @@ STEP_PASSES: Pipeline = {
     "roots": forward.keep_for_training,
     "recognise": lambda draft: recognise(draft.g),
     "cse": lambda draft: eliminate_common_subexpressions(draft.g),
-    "autocast": lambda draft: autocast(draft.g, draft.options.precision),
+    "autocast": _autocast,
     "differentiate": backward.differentiate,
     "canonicalise": lambda draft: canonicalise_gradients(draft.g),
     "batch-copies": lambda draft: batch_copies(draft.g),
@@ -45,9 +62,13 @@ STEP_PASSES: Pipeline = {
     "recompute": lambda draft: (
         recompute(draft.g, draft.forward_nodes, draft.gradients) if draft.options.recompute else None
     ),
-    "tf32": lambda draft: allow_tf32(draft.g) if draft.options.precision != "float32" else None,
+    "unpack": lambda draft: unpack_for_each_use(draft.g),
+    "tf32": lambda draft: allow_tf32(draft.g) if draft.precision != "float32" else None,
     "variadic": lambda draft: split_variadic(draft.g),
 }
+
+
+_AS_IN_THE_STEP = ("recognise", "cse", "autocast", "early-shapes", "unpack", "tf32")
 
 
 def build_step(plan: Plan, options: Options, passes: Pipeline = STEP_PASSES) -> tuple[StepGraph, dict[str, np.ndarray]]:
@@ -65,6 +86,7 @@ class Inference:
     model: onnx_ir.Model
     adaptation: Adaptation
     state: Collection[str]
+    adapters: Sequence[Adapter] = ()
 
     def evaluation(self, options: Options, live_norms: bool = False) -> StepGraph:
         """The loss. `live_norms` leaves BatchNormalization as the step has it."""
@@ -76,7 +98,11 @@ class Inference:
         return _with_status(self._draft(Options(None), {"roots": forward.keep_for_prediction}, False, averaged), [])
 
     def _draft(self, options: Options, ending: Pipeline, live_norms: bool, averaged: bool = True) -> Draft:
-        draft = Draft(Plan(self.model, adapt(self.model, self.adaptation), [], []), options)
+        adaptation = self.adaptation
+        if adaptation.language and "loss" not in ending:  # the outputs must line up with the rows that were given
+            adaptation = replace(adaptation, language="masked")
+        plan = Plan(self.model, adapt(self.model, adaptation), list(self.adapters), [], adaptation=adaptation)
+        draft = Draft(plan, options)
         g = draft.g
 
         def share_weights(draft: Draft) -> None:
@@ -87,7 +113,8 @@ class Inference:
             "inference-mode": lambda draft: forward.enter_inference_mode(draft, self.state if live_norms else ()),
             **ending,
             "weights": share_weights,
-            "cse": lambda draft: eliminate_common_subexpressions(g),
+            # A language model runs as in the step, and so shares its frozen weights in the form that they have there.
+            **{name: STEP_PASSES[name] for name in (_AS_IN_THE_STEP if adaptation.language else ["cse"])},
             "variadic": lambda draft: split_variadic(g),
         }
         with warnings.catch_warnings():
@@ -97,6 +124,8 @@ class Inference:
 
 
 def _with_status(draft: Draft, targets: list[Target]) -> StepGraph:
-    description = Description(*draft.settle_batch(), targets, [], [c.message for c in draft.checks])
+    description = Description(
+        *draft.settle_batch(), targets, [], [c.message for c in draft.checks], adaptation=asdict(draft.plan.adaptation)
+    )
     outputs = {"status": status.combine(draft.g, draft.checks), **draft.outputs}
     return StepGraph.of(draft.plan.program, outputs, description)

@@ -4,25 +4,25 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-import onnx
 import onnx_ir
-from onnx_ir.passes import common as ir_passes
 
+from ort_ops.autodiff.engine import dependents
 from ort_ops.errors import Error, ModelError, some
-from ort_ops.ir import Node, Value, all_nodes, dtypes, schemas
-from ort_ops.ir.operator import DOMAINS
-from ort_ops.ir.table import RULES
+from ort_ops.ir import Node, Value, all_nodes, dtypes
 from ort_ops.onnx_io import files, writing
+from ort_ops.onnx_io.base import Base
+from ort_ops.onnx_io.folders import Folder
 from ort_ops.passes import globs
 from ort_ops.passes.adapt import Adaptation, adapt, batch_axis, streams
-from ort_ops.passes.model import edits, lora, sharing, subgraph_weights
+from ort_ops.passes.language import caches, halves
+from ort_ops.passes.model import lora, parts, sharing
 from ort_ops.passes.model.head import HEAD_MARK
-from ort_ops.passes.model.inference_mode import to_inference_mode
 from ort_ops.passes.model.weights import Initializer, survey
 from ort_ops.passes.program import Program
-from ort_ops.step import layout
+from ort_ops.step.loading import load_for_training
 from ort_ops.step.options import Options
 from ort_ops.step.remedies import remedy
+from ort_ops.target import TOKENS, is_cache
 
 
 @dataclass
@@ -37,22 +37,38 @@ class Plan:
     sources: list[str] = field(default_factory=list)  # the files that the model was read from
     adaptation: Adaptation = field(default_factory=Adaptation)  # from `model` to `program`
     batch_obstacle: str | None = None  # why a model that takes one row still does
+    base: Base | None = None
+    folder: Folder | None = None  # that the model was given as
 
     def warn(self) -> None:
         for warning in self.warnings:
             warnings.warn(warning, stacklevel=3)
 
 
-def make_plan(source: files.ModelSource, options: Options) -> Plan:
-    model = _load(source, inline=options.lora is not None)
-    if options.lora is not None and not lora.takes_adapters(model):
-        raise ModelError(f"`lora` needs a MatMul, Gemm or Conv with stored weights, and there is none. {remedy(model)}")
-    adapters = lora.add_adapters(model, options.lora, options.seed) if isinstance(options.lora, lora.LoRA) else []
-    plan = _surveyed(model, adapters, options)
+def make_plan(source: files.ModelSource, options: Options, is_for_trainer: bool = False) -> Plan:
+    """Only a Trainer can pack a language model's examples before each step."""
+    model, base, folder = load_for_training(source, inline=options.lora is not None)
+    adapters, reads_tokens = [], options.loss._reads_tokens
+    if isinstance(options.lora, lora.LoRA):
+        if (adapters := lora.add_adapters(model, options.lora, options.seed, reads_tokens)) is None:
+            raise ModelError(
+                f"`lora` needs a MatMul, Gemm or Conv with stored weights, and there is none. {remedy(model)}"
+            )
+    has_caches = any(is_cache(value.name) for value in model.graph.inputs)
+    adaptation = Adaptation(options.qat)
+    if reads_tokens or parts.parts_of(model) or (folder and has_caches):
+        adaptation = _for_language(model, options, reads_tokens and is_for_trainer)
+    plan = _surveyed(model, adapters, adaptation)
     if _mend_sharing(plan, options):
-        plan = _surveyed(model, adapters, options)
+        plan = _surveyed(model, adapters, adaptation)
     _choose(plan, options)
-    plan.warnings, plan.sources = list(_warnings(plan, options)), writing.files_of(source, model)
+    if not adaptation.language and _trains_through_grouped_attention(plan):
+        plan = _surveyed(model, adapters, _for_language(model, options, False))
+        _choose(plan, options)
+    plan.warnings, plan.base, plan.folder = list(_warnings(plan, options)), base, folder
+    plan.sources = writing.files_of(source, model) if base is None else list(base.paths)
+    if plan.adaptation.language:
+        return plan
     program, carry = plan.program, options.carry or {}
     if carry:
         streams.check_names(program, carry)
@@ -64,9 +80,30 @@ def make_plan(source: files.ModelSource, options: Options) -> Plan:
         return replace(plan, batch_obstacle=str(error))
 
 
+def _for_language(model: onnx_ir.Model, options: Options, is_packed: bool) -> Adaptation:
+    if options.carry:
+        raise ModelError("A language model trains on whole texts, without its caches. Leave out `carry`.")
+    own = halves.half_type(model) if options.precision in ("float32", "tf32") else None
+    precision = options.precision if own is None else dtypes.show(own)
+    return Adaptation(options.qat, language="packed" if is_packed else "masked", precision=precision)
+
+
+def _has_grouped_attention(model: onnx_ir.Model) -> bool:
+    return any(map(caches.is_grouped_attention, model.graph)) and any(v.name == TOKENS for v in model.graph.inputs)
+
+
+def _trains_through_grouped_attention(plan: Plan) -> bool:
+    """Where only later layers train, programs feed the caches themselves."""
+    if not _has_grouped_attention(plan.model):
+        return False
+    nodes = plan.program.builder.nodes
+    active = dependents(nodes, [entry.value for entry in plan.trained])
+    return any(node.op_type == "GroupQueryAttention" and node.output in active for node in nodes)
+
+
 def plan_with_batch_axis(model: onnx_ir.Model, adapters: list[lora.Adapter], options: Options) -> Plan:
     """For a plan's model, once the data has shown that its inputs are single examples."""
-    return _batched(_surveyed(model, adapters, options), options, True)
+    return _batched(_surveyed(model, adapters, Adaptation(options.qat)), options, True)
 
 
 def _batched(plan: Plan, options: Options, adds_axis: bool) -> Plan:
@@ -87,58 +124,10 @@ def _batched(plan: Plan, options: Options, adds_axis: bool) -> Plan:
     return plan
 
 
-def _load(source: files.ModelSource, inline: bool) -> onnx_ir.Model:
-    if isinstance(source, onnx.ModelProto):  # the caller may go on to change it
-        original, source = source, onnx.ModelProto()
-        source.CopyFrom(original)
-    model = files.load(source)
-    if layout.is_step(model.metadata_props):
-        raise ModelError("This is already a training step. Pass the model that it was made from.")
-    _check_outline(model)
-    if model.ir_version < 4:  # where every initializer had to be an input as well
-        ir_passes.RemoveInitializersFromInputsPass()(model)
-        model.ir_version = 4
-    inline = inline or subgraph_weights.are_in_functions(model)
-    if model.functions and (inline or any(edits.is_op(node, "BatchNormalization") for node in edits.all_nodes(model))):
-        ir_passes.InlinePass(lambda each: each.domain not in DOMAINS and (each.domain, each.name) not in RULES)(model)
-    subgraph_weights.lift(model)
-    _lift_constants(model)
-    to_inference_mode(model)
-    sharing.separate_statistics(model)
-    return model
-
-
-def _check_outline(model: onnx_ir.Model) -> None:
-    """What the edits below take for granted."""
-    if not model.graph.outputs:
-        raise ModelError("The model has no outputs. Export it again.")
-    for node in edits.all_nodes(model):
-        schema = schemas.find(node.op_type, node.domain, model.opset_imports.get(node.domain))
-        if schema is not None and len(node.inputs) < schema.min_input:
-            raise ModelError(
-                f"The model is not valid: {node.op_type} '{node.name or ''}' has {len(node.inputs)} inputs, "
-                f"but needs {schema.min_input}. Export it again."
-            )
-
-
-def _lift_constants(model: onnx_ir.Model) -> None:
-    """Some converters write every weight as a Constant node."""
-
-    def could_train(tensor: onnx_ir.TensorProtocol | None) -> bool:
-        return tensor is not None and tensor.dtype in dtypes.FLOATS and len(tensor.shape) > 0
-
-    if model.producer_name == "ort-ops" or any(could_train(v.const_value) for v in model.graph.initializers.values()):
-        return
-    editor = edits.Editor(model)
-    for node in [node for node in model.graph if edits.is_op(node, "Constant")]:
-        tensor = edits.stored(node.outputs[0])
-        if tensor is not None and could_train(tensor) and not node.outputs[0].is_graph_output():
-            editor.materialise(node, tensor)
-
-
-def _surveyed(model: onnx_ir.Model, adapters: list[lora.Adapter], options: Options) -> Plan:
-    program = adapt(model, adaptation := Adaptation(options.qat))
-    return Plan(model, program, adapters, survey(program.builder, model), adaptation=adaptation)
+def _surveyed(model: onnx_ir.Model, adapters: list[lora.Adapter], adaptation: Adaptation) -> Plan:
+    found: list[Initializer] = []
+    program = adapt(model, adaptation, lambda program: found.extend(survey(program.builder, model)))
+    return Plan(model, program, adapters, found, adaptation=adaptation)
 
 
 def _weights(plan: Plan) -> list[Initializer]:
@@ -178,7 +167,7 @@ def _choose(plan: Plan, options: Options) -> None:
         if entry.why_constant is None or entry.name in exact
     }
     if plan.adapters:
-        new = {name for adapter in plan.adapters for name in (adapter.down, adapter.up)}
+        new = {name for adapter in plan.adapters for name in adapter.weights}
         chosen = {entry for entry in names if entry.name in new or HEAD_MARK in entry.tensor.metadata_props}
     else:
         chosen = set(_weights(plan)) if options.trainable is None else set()

@@ -2,7 +2,7 @@
 
 import onnx_ir
 
-from ort_ops.passes.model import edits, lora
+from ort_ops.passes.model import edits, layers
 
 _NEW_HEAD = "train only a new head (add_head, --head)"
 
@@ -11,7 +11,7 @@ def remedy(model: onnx_ir.Model) -> str:
     """Advice that will work for this model."""
     nodes = list(edits.all_nodes(model))
     kinds = {node.op_type for node in nodes}
-    has_adapters = lora.takes_adapters(model) and any("Quantize" in kind or kind == "MatMulNBits" for kind in kinds)
+    has_adapters = bool(layers.layers_of(model)) and any("Quantize" in kind or kind == "MatMulNBits" for kind in kinds)
     is_static = any(kind.startswith("QLinear") or kind in ("QGemm", "DequantizeLinear") for kind in kinds)
     if is_static and not any(kind.startswith("DynamicQuantize") for kind in kinds):
         adapters = ", or adapters with `lora` (--lora)" * has_adapters

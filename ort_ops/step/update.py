@@ -57,8 +57,8 @@ def add_update(draft: Draft) -> None:
     draft.outputs = {"loss": draft.loss, "status": verdict, **after}
     g.roots = {*draft.outputs.values(), *draft.gradients}
     targets, messages = draft.objective.targets, [check.message for check in draft.checks]
-    settings = chain.batches_per_update, draft.options.precision, chain.ends_at_zero
-    notes = asdict(draft.plan.adaptation), chain.schedules, draft.plan.batch_obstacle
+    settings = chain.batches_per_update, draft.precision, chain.ends_at_zero
+    notes = asdict(draft.plan.adaptation), chain.schedules, draft.plan.batch_obstacle, draft.plan.program.packing
     draft.description = layout.Description(batch, unused, targets, list(gradients), messages, *settings, *notes)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from ort_ops import arguments
 from ort_ops.errors import InputError
 from ort_ops.trainer.monitor import Monitor
+from ort_ops.trainer.run import Run
 
 
 class Callback:
@@ -24,6 +25,9 @@ class Callback:
 
     def _check(self, columns: Iterable[str]) -> None:
         """Raise now for what would fail after the first epoch."""
+
+    def _begin(self, run: Run) -> None:
+        """Likewise."""
 
     def _close(self) -> None:
         """When `fit` ends, in any way."""

@@ -4,11 +4,11 @@ Every save writes files under new names, then replaces `checkpoint.json`, which 
 rename is the moment when the new checkpoint takes the old one's place.
 """
 
-import hashlib
 import json
 import re
 import shutil
 import uuid
+import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -20,17 +20,20 @@ import safetensors.numpy
 from google.protobuf.message import DecodeError
 
 from ort_ops.errors import Error, InputError
-from ort_ops.onnx_io import files, writing
+from ort_ops.onnx_io import base, files, folders, writing
+from ort_ops.onnx_io.base import digest
+from ort_ops.onnx_io.folders import Folder
 from ort_ops.passes.model.lora import Adapter
 from ort_ops.step import layout
 from ort_ops.step.graph import StepGraph
 from ort_ops.trainer.history import History
-from ort_ops.trainer.run import Progress, Run
+from ort_ops.trainer.run import Progress, Run, new_identity
 
-FORMAT, FORMAT_VERSION = "ort-ops checkpoint", 1
+FORMAT, FORMAT_VERSION, _VERSION_WITH_BASE = "ort-ops checkpoint", 1, 2
 MANIFEST = "checkpoint.json"
 _BEST, _STEPS, _LOSSES = "best/", "history/steps", "history/losses"
 _GRAPH_FILES = ("model.onnx", "step.onnx", "evaluation.onnx")
+_SIDE_FILES = "folder.zip"
 _GRAPHS, _STATE = r"graphs-[0-9a-f]{12}", r"state-[0-9a-f]{12}\.safetensors"
 _STORED = rf"{_STATE}|{_GRAPHS}/\w[\w.]*"
 _OURS = re.compile(rf"{_GRAPHS}|{_STATE}|\.staging-[0-9a-f]{{12}}|\.{re.escape(MANIFEST)}\.[0-9a-f]{{32}}")
@@ -46,9 +49,9 @@ def _manifest(folder: Path) -> dict[str, Any]:
         raise InputError(f"'{path}' is damaged, or is not an ort-ops checkpoint: {error}.") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise InputError(f"'{path}' is not an ort-ops checkpoint. Choose another folder.")
-    if (version := manifest.get("format_version")) != FORMAT_VERSION:
+    if (version := manifest.get("format_version")) not in (FORMAT_VERSION, _VERSION_WITH_BASE):
         raise InputError(
-            f"'{folder}' has format {version!r}, but this ort-ops reads {FORMAT_VERSION}. Upgrade ort-ops."
+            f"'{folder}' has format {version!r}, but this ort-ops reads 1 and {_VERSION_WITH_BASE}. Upgrade ort-ops."
         )
     return manifest
 
@@ -73,9 +76,19 @@ def claim_folder(folder: Path, run: Run) -> None:
         )
 
 
-def save(folder: Path, run: Run, state: Mapping[str, np.ndarray]) -> None:
-    known = _prepare_folder(folder).get("sha256", {})
-    token = uuid.uuid4().hex[:12]
+def _reference(folder: Path, run: Run, copy_base: bool | None) -> dict[str, Any] | None:
+    is_there = run.base is not None and run.base.is_unchanged
+    if copy_base is False and not is_there:
+        raise InputError("The model did not come from files that are still as they were. Save it with copy_base=True.")
+    wanted = bool(run.adapters and run.adaptation.language) if copy_base is None else not copy_base
+    return run.base.reference(run.model, folder.absolute()) if run.base and is_there and wanted else None
+
+
+def save(folder: Path, run: Run, state: Mapping[str, np.ndarray], copy_base: bool | None = None) -> None:
+    reference, earlier = _reference(folder, run, copy_base), _prepare_folder(folder)
+    if earlier.get("graphs") == f"graphs-{run.identity}" and (earlier.get("base") is None) != (reference is None):
+        run.former_identity, run.identity = run.identity, new_identity()  # the graphs of one identity never change
+    known, token = earlier.get("sha256", {}), uuid.uuid4().hex[:12]
     graphs, state_file, staging = f"graphs-{run.identity}", f"state-{token}.safetensors", folder / f".staging-{token}"
     tensors = {**state, **{_BEST + name: array for name, array in run.best.items()}}
     tensors[_STEPS] = np.array(run.history.steps, np.int64)
@@ -84,7 +97,7 @@ def save(folder: Path, run: Run, state: Mapping[str, np.ndarray]) -> None:
         staging.mkdir()
         try:
             if not all((folder / graphs / name).exists() for name in _GRAPH_FILES):  # they never change in a run
-                _write_graphs(staging / graphs, run)
+                _write_graphs(staging / graphs, run, reference)
                 shutil.rmtree(folder / graphs, ignore_errors=True)
                 (staging / graphs).rename(folder / graphs)
                 known = {}
@@ -94,15 +107,18 @@ def save(folder: Path, run: Run, state: Mapping[str, np.ndarray]) -> None:
             shutil.rmtree(staging, ignore_errors=True)
         writing.sync(folder)
         stored = [state_file, *(f"{graphs}/{path.name}" for path in sorted((folder / graphs).glob("*.onnx*")))]
+        stored += [f"{graphs}/{_SIDE_FILES}"] * (run.folder is not None)
         manifest = {
             "format": FORMAT,
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if reference is None else _VERSION_WITH_BASE,
             "graphs": graphs,
             "state": state_file,
             "sha256": {name: known.get(name) or digest(folder / name) for name in stored},
             "seed": run.seed,
             "sources": run.sources,
             "adapters": [asdict(adapter) for adapter in run.adapters],
+            "base": reference,
+            "folder": run.folder and {"models": run.folder.models, "was_given": run.folder.was_given},
             "labels": run.labels,
             "columns": run.columns,
             "command": run.command,
@@ -116,14 +132,13 @@ def save(folder: Path, run: Run, state: Mapping[str, np.ndarray]) -> None:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _write_graphs(folder: Path, run: Run) -> None:
+def _write_graphs(folder: Path, run: Run, reference: dict[str, Any] | None) -> None:
     folder.mkdir()
-    files.save(run.model, folder / _GRAPH_FILES[0])
+    files.save(run.model if reference is None else base.without_tensors(run.model, reference), folder / _GRAPH_FILES[0])
+    if run.folder is not None:
+        with zipfile.ZipFile(folder / _SIDE_FILES, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, content in run.folder.side_files.items():
+                archive.writestr(name, content)
     for name, graph in zip(_GRAPH_FILES[1:], (run.step, run.evaluation()), strict=True):
         (folder / name).write_bytes(graph.to_bytes())
     for path in (*folder.iterdir(), folder):
@@ -139,12 +154,23 @@ def _write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
     writing.sync(path)
 
 
-def load(folder: Path) -> tuple[Run, dict[str, np.ndarray]]:
+def load(folder: Path, base_path: Path | None = None) -> tuple[Run, dict[str, np.ndarray]]:
     folder = folder.parent if folder.name == MANIFEST else folder
     manifest = _manifest(folder)
     try:
-        return _read(folder, manifest)
-    except (Error, OSError, KeyError, TypeError, ValueError, DecodeError, safetensors.SafetensorError) as error:
+        return _read(folder, manifest, base_path)
+    except base.BaseError:
+        raise
+    except (
+        zipfile.BadZipFile,
+        Error,
+        OSError,
+        KeyError,
+        TypeError,
+        ValueError,
+        DecodeError,
+        safetensors.SafetensorError,
+    ) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise InputError(f"The checkpoint '{folder}' cannot be read: {cause}. Copy the whole folder again.") from None
 
@@ -163,7 +189,17 @@ def _check_types(manifest: dict[str, Any]) -> None:
                 raise ValueError(f"{name!r} in {MANIFEST} cannot be {values[name]!r}")
 
 
-def _read(folder: Path, manifest: dict[str, Any]) -> tuple[Run, dict[str, np.ndarray]]:
+def _folder(path: Path, described: dict[str, Any] | None) -> Folder | None:
+    if described is None:
+        return None
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+        if not all(map(folders.is_inside, described["models"])) or not all(map(folders.SIDE_FILE.fullmatch, names)):
+            raise ValueError("it names files outside the model's folder")
+        return Folder(described["models"], {name: archive.read(name) for name in names}, described["was_given"])
+
+
+def _read(folder: Path, manifest: dict[str, Any], base_path: Path | None) -> tuple[Run, dict[str, np.ndarray]]:
     digests = dict(manifest.get("sha256", {}))
     names = [(_GRAPHS, manifest["graphs"]), (_STATE, manifest["state"]), *((_STORED, name) for name in digests)]
     if not all(re.fullmatch(*pair) for pair in names):
@@ -173,7 +209,8 @@ def _read(folder: Path, manifest: dict[str, Any]) -> tuple[Run, dict[str, np.nda
             raise ValueError(f"'{name}' is damaged: its checksum is not the one that was saved")
     _check_types(manifest)
     model_path, *paths = (folder / manifest["graphs"] / name for name in _GRAPH_FILES)
-    model = files.load(model_path)
+    model, reference = files.load(model_path), manifest.get("base")
+    origin = None if reference is None else base.restore_tensors(model, reference, folder.absolute(), base_path)
     step, evaluation = (StepGraph.read(path.read_bytes(), model) for path in paths)
     tensors = safetensors.numpy.load_file(folder / manifest["state"])
     state = {}
@@ -192,7 +229,11 @@ def _read(folder: Path, manifest: dict[str, Any]) -> tuple[Run, dict[str, np.nda
         lambda: evaluation,
         [Adapter(**fields) for fields in manifest["adapters"]],
         manifest["seed"],
-        list(dict.fromkeys([*manifest["sources"], *writing.files_of(model_path, model)])),
+        list(
+            dict.fromkeys(
+                [*manifest["sources"], *writing.files_of(model_path, model), *(origin.paths if origin else ())]
+            )
+        ),
         manifest["labels"],
         manifest["columns"],
         manifest["graphs"].removeprefix("graphs-"),
@@ -200,5 +241,7 @@ def _read(folder: Path, manifest: dict[str, Any]) -> tuple[Run, dict[str, np.nda
         history,
         {name.removeprefix(_BEST): array for name, array in tensors.items() if name.startswith(_BEST)},
         manifest.get("command"),
+        base=origin,
+        folder=_folder(model_path.with_name(_SIDE_FILES), manifest.get("folder")),
     )
     return run, state

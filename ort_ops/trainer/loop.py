@@ -27,9 +27,9 @@ from ort_ops.trainer.stepper import Prepared, Stepper
 _ROWS_SHOWN = 32
 
 
-def save(stepper: Stepper, folder: Path) -> None:
+def save(stepper: Stepper, folder: Path, copy_base: bool | None = None) -> None:
     with stepper.lock:
-        stepper.group.on_first(partial(checkpoint.save, folder, stepper.run, stepper.read()))
+        stepper.group.on_first(partial(checkpoint.save, folder, stepper.run, stepper.read(), copy_base))
 
 
 @dataclass
@@ -93,6 +93,7 @@ class Loop:
             self.monitor.check(["loss", *measured])
         for callback in self.callbacks:
             callback._check(["loss", *measured])
+            callback._begin(stepper.run)
         if self.folder is not None:
             stepper.group.on_first(partial(checkpoint.claim_folder, self.folder, stepper.run))
         order = self.data.order(self.batching)

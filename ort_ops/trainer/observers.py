@@ -13,11 +13,13 @@ from ort_ops.step import layout
 from ort_ops.step.options import Options
 from ort_ops.step.pipeline import Inference
 from ort_ops.step.plan import Plan
+from ort_ops.target import TOKENS
 from ort_ops.trainer.stepper import Evaluation, Stepper
 
 _TRIALS, _BATCHES_IN_A_TRIAL = (0, 64, 512), 4  # the steps at which they start
 _STATISTICS_HAVE_SETTLED = 512
 _MUCH_WORSE, _NATS_THAT_MATTER = 1.5, 0.1
+_FEWEST_TOKENS = 4  # that are unlikely to be equal by chance
 
 
 class ScheduleEndCheck:
@@ -85,5 +87,22 @@ class BatchStatisticsCheck:
                 f"BatchNormalization is changing this pretrained model: the same batches have a loss of {own:.3g} with "
                 f"their own statistics, and of {running:.3g} with the stored ones. Small or uniform batches do that. "
                 'Pass batch_norm="frozen" (--batch-norm frozen) to keep the stored ones, or "train" to go on as now.',
+                stacklevel=2,
+            )
+
+
+class UnshiftedLabelsCheck:
+    """transformers takes labels that equal the tokens, and shifts them. cross_entropy does not."""
+
+    def __call__(self, stepper: Stepper, feeds: Mapping[str, np.ndarray]) -> None:
+        stepper.observers = [each for each in stepper.observers if each is not self]
+        target, tokens = stepper.inputs.labelled, feeds.get(TOKENS)
+        if target is None or tokens is None or (labels := feeds[target.name]).shape != tokens.shape:
+            return
+        counted = labels != target.ignore_index
+        if counted.sum() >= _FEWEST_TOKENS and np.array_equal(labels[counted], tokens[counted]):
+            warnings.warn(
+                f"{target.name!r} equals {TOKENS!r}, and this loss does not shift it, so the model learns to repeat each "
+                'token. To learn the next one, pass loss="next_token" (--loss next_token).',
                 stacklevel=2,
             )

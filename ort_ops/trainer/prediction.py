@@ -9,8 +9,10 @@ import numpy as np
 
 from ort_ops.data import batches, sources
 from ort_ops.errors import InputError
+from ort_ops.onnx_io.folders import Folder
 from ort_ops.ragged import levels, names
 from ort_ops.ragged.tensor import with_levels
+from ort_ops.target import TARGET
 from ort_ops.trainer.stepper import Stepper
 from ort_ops.trainer.streaming import StreamingStepper
 
@@ -24,6 +26,7 @@ class _Conventions:
     seed: int
     labels: list[str] | None
     columns: list[str] | None
+    folder: Folder | None = None
 
     def note_source(self, path: Any) -> None: ...
 
@@ -45,6 +48,11 @@ def predict(stepper: Stepper, data: Any, batching: sources.Batching) -> dict[str
 
 def _without_targets(stepper: Stepper) -> batches.Inputs:
     """The model's own inputs. Those that the loss has added may be given, and are passed over."""
+    if stepper.inputs.reads_text:
+        unused = stepper.prediction()[1].unused
+        plain = batches.Inputs(stepper.predicted_from, (), [*unused, TARGET])
+        plain.mask_is_optional = stepper.description.packing is not None
+        return plain
     inputs = copy(stepper.inputs)
 
     def describe() -> None:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import onnx_ir
 
+from ort_ops.onnx_io.base import Base
+from ort_ops.onnx_io.folders import Folder
 from ort_ops.passes.adapt import Adaptation
 from ort_ops.passes.model.lora import Adapter
 from ort_ops.step.graph import StepGraph
@@ -52,6 +54,8 @@ class Run:
     command: dict[str, Any] | None = None  # what `ort-ops train` was given, for --resume to compare
     rescue_folder: Path | None = None  # where Ctrl-C saves if `fit` has no checkpoint folder
     former_identity: str | None = None  # from before the step got a batch axis
+    base: Base | None = None
+    folder: Folder | None = None
 
     def __post_init__(self) -> None:
         self.history._inputs = self.sources

@@ -12,6 +12,7 @@ from ort_ops.target import PADDING, Kind, Target
 
 Feeds = Mapping[str, np.ndarray]
 _FOR_CLASSES: tuple[Kind, ...] = ("binary", "classes", "distribution")
+_OF_MARGINS: tuple[Kind, ...] = ("preferences", "matches")  # the output says by how much the right choice leads
 
 
 def _ratio(sums: np.ndarray) -> float:
@@ -56,10 +57,20 @@ def _decoded(output: np.ndarray, feeds: Feeds, target: Target) -> list[tuple[np.
 
 
 def _hits(output: np.ndarray, feeds: Feeds, target: Target) -> np.ndarray:
+    if target.kind in _OF_MARGINS:
+        return _mean(output > 0)
     if target.kind == "sequence":
         return _mean(np.array([np.array_equal(*pair) for pair in _decoded(output, feeds, target)]))
     scores, labels = _flat(output, feeds, target)
     return _mean(_chosen(scores) == labels)
+
+
+def _surprises(output: np.ndarray, feeds: Feeds, target: Target) -> np.ndarray:
+    if target.kind == "tokens":  # the output holds them already
+        return _mean(output[feeds[target.name] != PADDING])
+    scores, labels = _flat(output, feeds, target)
+    own = np.take_along_axis(scores, labels[:, None], 1)[:, 0]
+    return _mean(-np.log(own) if target.probabilities else np.logaddexp.reduce(scores, 1) - own)
 
 
 def _among_the_best(count: int, output: np.ndarray, feeds: Feeds, target: Target) -> np.ndarray:
@@ -119,7 +130,10 @@ def _errors(power: int, output: np.ndarray, feeds: Feeds, target: Target) -> np.
 
 
 NAMED = {
-    "accuracy": Metric((*_FOR_CLASSES, "sequence"), _hits),
+    "accuracy": Metric((*_FOR_CLASSES, *_OF_MARGINS, "sequence"), _hits),
+    "perplexity": Metric(
+        ("tokens", "classes"), _surprises, lambda sums: float(np.exp(_ratio(sums))), is_higher_better=False
+    ),
     "top5": Metric(("classes", "distribution"), partial(_among_the_best, 5)),
     "f1": Metric(_FOR_CLASSES, _confusions, partial(_overlap, True)),
     "iou": Metric(_FOR_CLASSES, _confusions, partial(_overlap, False)),

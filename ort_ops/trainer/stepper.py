@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.data import batches
+from ort_ops.data import batches, tokens
 from ort_ops.data.sources import Batching, Source
 from ort_ops.errors import Error, InputError
 from ort_ops.ir import Value
@@ -27,6 +27,7 @@ from ort_ops.step.layout import Description
 from ort_ops.step.objective import SHAPE_COMPLAINT
 from ort_ops.step.optimisers import schedules
 from ort_ops.step.pipeline import Inference
+from ort_ops.target import DECODER_PREFIX, TOKENS
 from ort_ops.trainer import interrupts
 from ort_ops.trainer.run import Run
 from ort_ops.trainer.step_queue import Step, StepQueue
@@ -64,7 +65,16 @@ class Stepper:
         self.start(state)
 
     def _new_inputs(self) -> batches.Inputs:
-        return batches.Inputs({}, (), ())
+        described, folder, rounds = self.run.step.description, self.run.folder, self.backend == "cuda"
+        if described.packing is None:
+            return (
+                tokens.Groups()
+                if any(each.kind == "matches" for each in described.targets)
+                else batches.Inputs({}, (), ())
+            )
+        if DECODER_PREFIX + TOKENS in described.batch:
+            return tokens.SourceAndTarget(folder and folder.setting("decoder_start_token_id"), rounds)
+        return tokens.Tokens(described.packing, rounds)
 
     def fed(self) -> dict[str, Value]:
         return {name: self.run.step.builder.inputs[name] for name in self.description.batch}
@@ -98,7 +108,9 @@ class Stepper:
         averaged &= bool(self._averaged)
         if averaged not in self._predictions:
             inference = Inference(self.run.model, self.run.adaptation, self.state.names)
-            self._predictions[averaged] = self.open(inference.prediction(averaged))
+            graph = inference.prediction(averaged)
+            self.predicted_from = {name: graph.builder.inputs[name] for name in graph.description.batch}
+            self._predictions[averaged] = self.open(graph)
         return self._predictions[averaged]
 
     def pieces(self, feeds: Mapping[str, np.ndarray], averaged: bool) -> Iterator[Mapping[str, np.ndarray]]:

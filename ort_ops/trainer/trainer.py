@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import threading
 import warnings
@@ -20,20 +19,18 @@ import onnx_ir
 from ort_ops import arguments
 from ort_ops.data import labels as labelling
 from ort_ops.data import sources
+from ort_ops.data.text import TextData, is_text_file
 from ort_ops.errors import InputError, ModelError
-from ort_ops.onnx_io import files, writing
-from ort_ops.passes.adapt import linear_models, write_back
-from ort_ops.passes.model import lora
-from ort_ops.passes.program import through_graph
-from ort_ops.passes.schedule import lower
+from ort_ops.onnx_io import files, folders
+from ort_ops.passes.adapt import Adaptation, linear_models
 from ort_ops.runtime.processes.group import ALONE, warn_of_copies, world
 from ort_ops.step import data_parallel, layout
 from ort_ops.step.options import Options
 from ort_ops.step.pipeline import STEP_PASSES, Inference, build_step
 from ort_ops.step.plan import make_plan, plan_with_batch_axis
-from ort_ops.target import Target
+from ort_ops.target import GROUPS, Target
 from ort_ops.trainer import callbacks as calling
-from ort_ops.trainer import checkpoint, exchange, loop, observers, prediction
+from ort_ops.trainer import checkpoint, exchange, export, loop, observers, prediction
 from ort_ops.trainer import metrics as measuring
 from ort_ops.trainer.history import History
 from ort_ops.trainer.monitor import Monitor
@@ -42,6 +39,13 @@ from ort_ops.trainer.run import Run, new_identity
 from ort_ops.trainer.step_queue import Step
 from ort_ops.trainer.stepper import Stepper
 from ort_ops.trainer.streaming import StreamingStepper
+
+
+class _Unstated(int):
+    """A default that can be told from the same number, given."""
+
+
+USUAL_BATCH_SIZE, _TEXTS_IN_A_BATCH = _Unstated(32), 8
 
 
 @total_ordering
@@ -123,18 +127,26 @@ class Trainer:
         chosen, passes = Options.of(options), data_parallel.PASSES if _checked(distributed) else STEP_PASSES
         if distributed and chosen.carry:
             raise InputError("A model with `carry` trains in one process. Leave out `distributed`.")
-        plan = make_plan(model, chosen)
+        plan = make_plan(model, chosen, is_for_trainer=True)
         plan.warn()
         checks_statistics = chosen.batch_norm == "auto" and not distributed and observers.has_learnt_statistics(plan)
         step, state = build_step(plan, chosen, passes)
-        inference = Inference(plan.model, plan.adaptation, set(state))
+        inference = Inference(plan.model, plan.adaptation, set(state), plan.adapters)
         run = Run(
             plan.model, step, cache(partial(inference.evaluation, chosen)), plan.adapters, chosen.seed, plan.sources
         )
+        run.base, run.folder = plan.base, plan.folder
+        if (
+            plan.base is not None
+            and plan.folder is None
+            and (plan.adaptation.language or GROUPS in step.description.batch)
+        ):
+            run.folder = folders.around(plan.base.source)
         self._start(run, state, backend, threads, providers, distributed)
+        self._stepper.observers.append(observers.UnshiftedLabelsCheck())
         if checks_statistics:
             self._stepper.observers.append(observers.BatchStatisticsCheck(chosen))
-        if not plan.adaptation.adds_batch_axis and not plan.adaptation.carry and plan.batch_obstacle is None:
+        if plan.adaptation == Adaptation(chosen.qat) and plan.batch_obstacle is None:
             self._stepper.inputs.add_batch_axis = partial(_add_batch_axis, weakref.proxy(self._stepper), chosen)
         labelled = self._stepper.inputs.labelled
         if labels is not None:
@@ -180,10 +192,20 @@ class Trainer:
         threads: int | None = None,
         providers: Any = None,
         distributed: bool | str = False,
+        base: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """The trainer that `save` wrote to this folder, on any back end and any number of processes."""
+        """The trainer that `save` wrote to this folder, on any back end and any number of processes.
+
+        `base` is where the model is now, for a checkpoint that only refers to it.
+        """
         trainer = cls.__new__(cls)
-        trainer._start(*checkpoint.load(Path(path)), backend, threads, providers, _checked(distributed))
+        trainer._start(
+            *checkpoint.load(Path(path), None if base is None else Path(base)),
+            backend,
+            threads,
+            providers,
+            _checked(distributed),
+        )
         return trainer
 
     @property
@@ -238,7 +260,11 @@ class Trainer:
             return StepLoss(self._stepper.step(batch))
 
     def _batching(self, size: int) -> sources.Batching:
+        size = _TEXTS_IN_A_BATCH if size is USUAL_BATCH_SIZE and self._stepper.description.packing else size
         return sources.Batching(arguments.whole("batch_size", size, 1), part=(self.rank, self.processes))
+
+    def _as_data(self, data: Any) -> Any:
+        return TextData(data) if self._stepper.inputs.reads_text and is_text_file(data) else data
 
     def _refuse_during_fit(self) -> None:
         if self._fitting_thread not in (None, threading.get_ident()):
@@ -258,7 +284,7 @@ class Trainer:
         self,
         data: Any,
         epochs: int = 1,
-        batch_size: int = 32,
+        batch_size: int = USUAL_BATCH_SIZE,
         *,
         shuffle: bool = True,
         drop_last: bool = False,
@@ -275,7 +301,8 @@ class Trainer:
         """Train for `epochs` more epochs; the same call after an interruption trains only for the rest.
 
         `data` is a dict or tuple of arrays, a file, an iterable of batches, or a function from the epoch's
-        number to such an iterable. `validation` is any of these, or the share of the rows to hold out.
+        number to such an iterable. A language model's batches have 8 examples, unless `batch_size` is given.
+        `validation` is any of these, or the share of the rows to hold out.
         `patience` stops after so many epochs without a better `monitor`, and keeps the best weights; `mode` is "min"
         or "max", for a metric of your own. `callbacks` holds functions, or objects from `ort_ops.callbacks`.
         The folder `checkpoint` is saved to after each epoch, every `checkpoint_every` steps, and on Ctrl-C.
@@ -292,7 +319,7 @@ class Trainer:
         if checkpoint_every is not None and arguments.whole("checkpoint_every", checkpoint_every, 1) and not checkpoint:
             raise InputError("`checkpoint_every` needs `checkpoint`, the folder to save to.")
         chosen = measuring.choose(metrics, self._stepper.inputs.targets)
-        training, held_out = self._sources.open_pair(data, validation)
+        training, held_out = self._sources.open_pair(self._as_data(data), self._as_data(validation))
         training.check(batching, passes=epochs * (2 if chosen and held_out is None else 1))
         if held_out is not None:
             held_out.check(batching.in_order(), passes=epochs)
@@ -303,10 +330,15 @@ class Trainer:
             loop.Loop(self._stepper, training, held_out, *settings, *watchers).fit()
         return self.history
 
-    def evaluate(self, data: Any, batch_size: int = 32, *, metrics: measuring.Metrics = ()) -> dict[str, float]:
+    def evaluate(
+        self, data: Any, batch_size: int = USUAL_BATCH_SIZE, *, metrics: measuring.Metrics = ()
+    ) -> dict[str, float]:
         """The loss and metrics over all of `data`, in inference mode."""
         batching = self._batching(batch_size)
-        chosen, source = measuring.choose(metrics, self._stepper.inputs.targets), self._sources.open(data)
+        chosen, source = (
+            measuring.choose(metrics, self._stepper.inputs.targets),
+            self._sources.open(self._as_data(data)),
+        )
         source.check(batching, passes=1)
         return measuring.evaluate(self._stepper, (batch for batch, _ in source.batches(batching, 0)), chosen)
 
@@ -344,28 +376,31 @@ class Trainer:
     ) -> Any:
         """The model with its new weights, in inference mode: written to `path`, or else returned as a ModelProto.
 
-        Replacing the file that the model came from takes `overwrite=True`. Adapters are merged into their float
+        One that came as a folder goes to a folder, with its tokenizer and configs. Replacing the file that the model came from takes `overwrite=True`. Adapters are merged into their float
         matrices unless rounding would lose much of them; `merge` decides for all.
         """
         if path is None:
-            return self._export(None, overwrite, merge)
+            return export.model(self._run, self._stepper.weights(), None, overwrite, merge)
+        return self._on_first(lambda weights: export.model(self._run, weights, path, overwrite, merge))
+
+    def export_adapter(
+        self, path: files.Destination, format: str = "onnx", *, base: files.Destination | bool = True
+    ) -> Path | None:
+        """Write the adapters alone: as an .onnx_adapter, or with format="peft" to a folder that PEFT reads.
+
+        An .onnx_adapter needs a base model with inputs for it, whose path is returned. That goes to `base`: by default
+        beside the adapter, as NAME.base for a folder and NAME.base.onnx for a file. False writes none.
+        """
+        return self._on_first(lambda weights: export.adapter(self._run, weights, path, format, base))
+
+    def _on_first(self, write: Callable[[dict[str, np.ndarray]], Any]) -> Any:
         self._stepper.finish()
-        return self._stepper.group.each(lambda: None if self.rank else self._export(path, overwrite, merge))[0]
+        return self._stepper.group.each(lambda: None if self.rank else write(self._stepper.weights()))[0]
 
-    def _export(self, path: files.Destination | None, overwrite: bool, merge: bool | None) -> Any:
-        run = self._run
-        if path is not None:
-            writing.check_destination(path, () if overwrite else run.sources, ", or pass overwrite=True")
-            if writing.overwritten(path, run.sources):
-                onnx_ir.external_data.load_to_model(run.model)  # its frozen weights are about to go
-        model, weights = run.model.clone(), self._stepper.weights()
-        write_back(model, run.adaptation, weights)
-        if merge is not False:
-            lora.merge_adapters(model, run.adapters, weights, force=bool(merge))
-        if run.labels is not None:
-            model.metadata_props[labelling.METADATA_KEY] = json.dumps(run.labels)
-        return files.deliver(through_graph(model) if lower.uses_our_operators(model) else model, path)
+    def save(self, path: str | os.PathLike[str], *, copy_base: bool | None = None) -> None:
+        """Write a checkpoint to this folder. One that is there stays whole until the new one is.
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint to this folder. One that is there stays whole until the new one is."""
-        loop.save(self._stepper, Path(path))
+        Without `copy_base` it refers to the model's files for the frozen weights, and needs them unchanged. That is
+        the default for a language model with adapters.
+        """
+        loop.save(self._stepper, Path(path), copy_base)

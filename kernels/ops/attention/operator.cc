@@ -77,8 +77,10 @@ Operands::Operands(const Call& call, size_t first, const Settings& settings)
     element_count({settings.heads, value_size_});  // fails on an absurd size
   }
   check_mask(bias, blanks);
-  if (spans && !bias) fail("Spans needs Bias.");
-  if (!bias) return;
+  if (!bias) {
+    spans.require_shape({batch, 1, q.shape[1], 3}, "a span table");
+    return;
+  }
   const Shape scores{batch, settings.heads, q.shape[1], keys};
   for (int axis = 0; axis < 4; ++axis) {
     if (bias.shape[axis] == 1 || bias.shape[axis] == scores[axis]) continue;

@@ -52,6 +52,7 @@ class Operands {
     if (const float ratio = settings_.dropout; ratio > 0) {
       problem.dropout = {step.data<int64_t>(), settings_.seed, DropoutMask<Wide<T>>::at_step({}, 0, ratio)};
     }
+    if (spans) problem.mask = {nullptr, nullptr, spans.data<int64_t>(), problem.queries(), 0, 1, 0, 0};
     if (!bias) return;
     const Shape& shape = bias.shape;
     const auto stride = [&](int axis, int64_t rows) { return shape[axis] == 1 ? 0 : rows; };

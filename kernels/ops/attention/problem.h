@@ -43,7 +43,7 @@ struct Mask {
     if (!spans) return {0, keys, bias != nullptr};
     const int64_t* entry = spans + 3 * row;
     const int64_t begin = lesser(greater(entry[0], int64_t{0}), keys);
-    return {begin, lesser(greater(entry[1], begin), keys), entry[2] != 0};
+    return {begin, lesser(greater(entry[1], begin), keys), bias && entry[2]};
   }
 
   ORT_OPS_HOST_DEVICE bool is_blank(int64_t index) const { return blanks && blanks[index]; }

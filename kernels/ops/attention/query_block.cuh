@@ -26,7 +26,7 @@ class QueryBlock {
     span = {0, static_cast<int>(p.keys()), p.mask.bias != nullptr};
     if (p.mask.spans) {
       const int64_t* entry = p.mask.spans + 3 * int64_t{mask_row(lane_index() % L::kWarpRows)};
-      span = {static_cast<int>(entry[0]), static_cast<int>(entry[1]), static_cast<int>(entry[2])};
+      span = {static_cast<int>(entry[0]), static_cast<int>(entry[1]), p.mask.bias && entry[2]};
     }
     start_step(0, 0);  // most likely needed, and it need not wait for the spans
   }

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "ops/linear/operator.h"
+#include "ops/linear/score_cpu.h"
 #include "plugin/registry.h"
 #include "primitives/cpu/gemm.h"
 #include "primitives/cpu/loops.h"
@@ -54,6 +54,6 @@ void multiply(Cpu& call, const Multiplication<T, Out>& job) {
   }
 }
 
-static const Registration<Cpu, Linear, LinearGrad> registration;
+static const Registration<Cpu, Linear, LinearGrad, LinearCrossEntropy, LinearCrossEntropyGrad> registration;
 
 }  // namespace ort_ops

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/linear/moves.cuh"
+#include "ops/linear/score.cuh"
 #include "plugin/registry.h"
 #include "primitives/cuda/cublas_lt.cuh"
 #include "primitives/cuda/loops.cuh"
@@ -134,6 +135,6 @@ void multiply(Cuda& call, const Multiplication<T, Out>& job) {
   multiply_as_it_is(call, job);
 }
 
-static const Registration<Cuda, Linear, LinearGrad> registration;
+static const Registration<Cuda, Linear, LinearGrad, LinearCrossEntropy, LinearCrossEntropyGrad> registration;
 
 }  // namespace ort_ops

@@ -1,6 +1,6 @@
 """Small in-place edits of an onnx_ir model, for the passes whose result goes back to the user."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ def is_uniform(array: np.ndarray) -> bool:
 
 
 class Editor:
-    """Adds and removes values of a model's main graph, keeping names unique."""
+    """Adds and removes values of a model, keeping names unique. New initializers go to the main graph."""
 
     def __init__(self, model: onnx_ir.Model) -> None:
         self.graph = model.graph
@@ -50,6 +50,10 @@ class Editor:
             name = f"{stem}_{count}"
         self._taken.add(name)
         return name
+
+    def release(self, names: Iterable[str]) -> None:
+        """Those of initializers that have gone."""
+        self._taken -= set(names) - self.graph.initializers.keys()
 
     def initializer(self, name: str, tensor: onnx_ir.TensorProtocol) -> onnx_ir.Value:
         """Add an initializer under a name that is free."""
@@ -69,7 +73,7 @@ class Editor:
         """Insert a node, and return its output."""
         output = onnx_ir.Value(name=self.fresh(f"{stem}/{op_type}_output"))
         node = onnx_ir.node(op_type, inputs, attributes, outputs=[output], name=self.fresh(f"{stem}/{op_type}"))
-        self.graph.insert_before(before, node)
+        (self.graph if before.graph is None else before.graph).insert_before(before, node)
         return output
 
     def materialise(self, node: onnx_ir.Node, tensor: onnx_ir.TensorProtocol) -> None:
@@ -85,15 +89,15 @@ class Editor:
 
     def discard(self, value: onnx_ir.Value | None) -> None:
         """Remove a value that nothing reads any more, and whatever served only to make it."""
-        if value is None or value.graph is not self.graph or value.uses() or value.is_graph_output():
+        if value is None or (graph := value.graph) is None or value.uses() or value.is_graph_output():
             return
         if value.is_initializer():
             if value.is_graph_input():
-                self.graph.inputs.remove(value)
-            del self.graph.initializers[str(value.name)]
+                graph.inputs.remove(value)
+            del graph.initializers[str(value.name)]
         elif (node := value.producer()) is not None and not any(v.uses() or v.is_graph_output() for v in node.outputs):
             inputs = list(node.inputs)
-            self.graph.remove(node, safe=True)
+            graph.remove(node, safe=True)
             for each in inputs:
                 self.discard(each)
 
@@ -105,3 +109,30 @@ def set_contents(value: onnx_ir.Value, array: np.ndarray) -> None:
     value.const_value = onnx_ir.Tensor(
         array.astype(old.dtype.numpy()), name=old.name, metadata_props=dict(old.metadata_props)
     )
+
+
+def hand_over(old: onnx_ir.Value, new: onnx_ir.Value, retired_name: str) -> None:
+    """Give `new` the name and the readers of `old`."""
+    name, old.name = old.name, retired_name
+    new.name, new.type, new.shape, new.doc_string = name, old.type, old.shape, old.doc_string
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def switches_on_cache(node: onnx_ir.Node) -> bool:
+    """Whether this is Optimum's If, whose branches are one decoder with a cache and without."""
+    return is_op(node, "If") and node.inputs[0] is not None and str(node.inputs[0].name).endswith("use_cache_branch")
+
+
+def prune(graph: onnx_ir.Graph) -> None:
+    """Remove the nodes and initializers that no output needs. onnx_ir's pass would change the nodes that stay, too."""
+    for node in reversed(graph):
+        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            bodies = [each.as_graph() for each in node.attributes.values() if each.type == onnx_ir.AttributeType.GRAPH]
+            for inner in (inner for body in bodies for inner in body.all_nodes()):
+                inner.resize_inputs(0)
+            graph.remove(node, safe=True)
+    for name, value in list(graph.initializers.items()):
+        if not value.uses() and not value.is_graph_output():
+            if value.is_graph_input():
+                graph.inputs.remove(value)
+            del graph.initializers[name]

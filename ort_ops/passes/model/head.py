@@ -51,6 +51,10 @@ def _pool(features: Value, pooling: str, real: Value | None) -> Value:
     return idioms.masked(features, chosen[:, :, None]).sum(1)
 
 
+def pooled(program: Program, features: Value, pooling: str, mask: str | None) -> Value:
+    return _pool(features, pooling, _mask(program, mask, features))
+
+
 def _width(program: Program, features: Value, axis: int) -> int:
     stated = next((value.shape for value in program.source.graph.outputs if value.name == features.name), None)
     for shape in (features.shape, stated):

@@ -5,6 +5,7 @@ from ort_ops.passes.recognise import (
     activations,
     attention,
     channels_last,
+    contrib,
     linear,
     linear_joins,
     norm_tails,
@@ -18,7 +19,7 @@ from ort_ops.passes.recognise import (
 
 # Each group makes one sweep over the graph, and sees what those before it made.
 SWEEPS = [
-    sequences.PATTERNS,
+    [*sequences.PATTERNS, *contrib.PATTERNS],
     [windows.padded_convolution, recurrent.layer, *scatter.PATTERNS],
     windows.PATTERNS,
     channels_last.PATTERNS,

@@ -23,7 +23,7 @@ from ort_ops.passes.recognise.attention_heads import (
 )
 from ort_ops.passes.recognise.attention_scores import Dropout, Edit, mask_inputs, trace_scores, trace_weights, undropped
 
-_LARGEST_HEAD = 128  # beyond it the CUDA kernels are slower than separate products
+LARGEST_HEAD = 128  # beyond it the CUDA kernels are slower than separate products
 _HEAD_MULTIPLE = 8  # that tensor cores need
 
 
@@ -63,8 +63,8 @@ def _stretched(x: Value, axis: int, against: Sequence[tuple[Value, int]]) -> Val
 
 def _check_head_sizes(*sizes: Dim) -> None:
     for size in sizes:
-        if isinstance(size, int) and size > _LARGEST_HEAD:
-            raise Miss(f"a head has {size} elements, and the kernels take up to {_LARGEST_HEAD}")
+        if isinstance(size, int) and size > LARGEST_HEAD:
+            raise Miss(f"a head has {size} elements, and the kernels take up to {LARGEST_HEAD}")
 
 
 def _check_operands(q: Value, k: Value, v: Value) -> None:

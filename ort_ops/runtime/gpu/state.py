@@ -6,16 +6,15 @@ from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
-import onnx_ir
 import onnxruntime as ort
 
 from ort_ops.errors import BackendError
-from ort_ops.ir import dtypes
 from ort_ops.passes.schedule import fixed_values
 from ort_ops.passes.schedule.autocast import allow_tf32
 from ort_ops.passes.specialise.size_inputs import PREFIX
 from ort_ops.runtime import backends
 from ort_ops.runtime.cuda_driver import Gpu, Memory
+from ort_ops.runtime.frozen import take_frozen
 from ort_ops.runtime.generated import compiled, nvrtc
 from ort_ops.runtime.generated.definitions import CUDA_ABILITIES, Generator
 from ort_ops.runtime.gpu.capture import CudaGraph, NotCaptured
@@ -28,8 +27,6 @@ from ort_ops.runtime.step_model import Placement, StepModel
 from ort_ops.runtime.variants import LOG, Variant, Variants
 from ort_ops.step.graph import StepGraph
 
-_SHARED_TYPES = (*dtypes.FLOATS, onnx_ir.DataType.INT8, onnx_ir.DataType.UINT8)
-_SMALLEST_SHARED = 4096
 _MEMORY_OPTIONS = ("gpu_mem_limit", "gpu_device_mem_limit", "gpu_external_alloc")
 
 
@@ -120,16 +117,11 @@ class GpuState(State):
             yield options
 
     def _sharing_frozen(self, graph: StepGraph) -> StepModel:
-        """Large frozen weights become inputs, so that all sessions share one copy."""
-        g = graph.builder
-        for value, tensor in list(g.initializers.items()):
-            if tensor.dtype in _SHARED_TYPES and tensor.size >= _SMALLEST_SHARED:
-                if (name := str(value.name)) not in self._frozen:
-                    array, memory = tensor.numpy(), Memory(self.gpu, tensor.nbytes)
-                    memory.write(0, array)
-                    self._frozen[name] = Slot(0, array.dtype, array.shape), memory
-                del g.initializers[value]
-                g.inputs[name] = value
+        for name, tensor in take_frozen(graph.builder).items():
+            if name not in self._frozen:
+                array, memory = tensor.numpy(), Memory(self.gpu, tensor.nbytes)
+                memory.write(0, array)
+                self._frozen[name] = Slot(0, array.dtype, array.shape), memory
         return StepModel(graph, self._placement)
 
     def _session_of(self, variant: Variant) -> Session:

@@ -3,14 +3,15 @@
 from typing import Any
 
 from ort_ops.errors import InputError, nearest
-from ort_ops.step.losses.base import Loss, Named
+from ort_ops.step.losses.base import Loss
 from ort_ops.step.losses.basic import L1, MSE, BinaryCrossEntropy, CrossEntropy, ModifiedHuber, SmoothL1
 from ort_ops.step.losses.ctc import CTC
 from ort_ops.step.losses.custom import Custom
+from ort_ops.step.losses.language import DPO, Contrastive, NextToken
 from ort_ops.step.losses.masks import Dice, Focal, IoU
 from ort_ops.step.losses.soft import Distillation, SoftCrossEntropy
 
-NAMED: dict[str, type[Named]] = {
+NAMED: dict[str, type[Loss]] = {
     "smooth_l1": SmoothL1,
     "modified_huber": ModifiedHuber,
     "mse": MSE,
@@ -23,6 +24,9 @@ NAMED: dict[str, type[Named]] = {
     "dice": Dice,
     "iou": IoU,
     "ctc": CTC,
+    "next_token": NextToken,
+    "dpo": DPO,
+    "contrastive": Contrastive,
 }
 
 

@@ -23,6 +23,11 @@ from ort_ops.target import Target
 class Loss(ABC):
     """Base of the losses. They add up, each with a factor: `CrossEntropy() + 0.5 * MSE(...)`."""
 
+    @property
+    def _reads_tokens(self) -> bool:
+        """Whether it needs a language model without its caches."""
+        return False
+
     @abstractmethod
     def _terms(self, objective: Objective) -> list[Term]: ...
 
@@ -43,6 +48,10 @@ class Loss(ABC):
 @dataclass(frozen=True)
 class _Sum(Loss):
     parts: tuple[tuple[float, Loss], ...]
+
+    @property
+    def _reads_tokens(self) -> bool:
+        return any(loss._reads_tokens for _, loss in self.parts)
 
     def _terms(self, objective: Objective) -> list[Term]:
         parts = ((factor, term) for factor, loss in self.parts for term in loss._terms(objective))

@@ -83,6 +83,16 @@ def products(source, size):
     yield at(f.linear, columns=near(blocks.kBlockColumns), depth=near(tiles.kBlockDepth // tiles.kAheadRuns))
     yield at(f.linear, rows=blocks.kBlockRows + 2, columns=2 * blocks.kBlockColumns + 1, depth=near(tiles.kBlockDepth))
     yield at(f.linear, rows=doublings(32, 128), columns=32, depth=source("primitives/cpu/gemm.cc").kTaskCost // 1024)
+    bands = source("ops/linear/cross_entropy.h")
+    yield at(
+        f.linear_cross_entropy, classes=near(bands.kAlignedColumns) + near(source("primitives/cpu/chunks.h").kChunkSize)
+    )
+    yield at(f.dequantise, blocks=[7, 43], block_bytes=[3, 16, 300])
+    if size == 8:  # which takes the fewest elements
+        least = bands.kLeastBandRows
+        yield at(
+            f.linear_cross_entropy, rows=[2 * least + 1], classes=[bands.kHostBandBytes // size // least - 1], depth=[2]
+        )
     deep = source("ops/linear/cpu.cc").kSliceDepth
     yield at(f.linear, depth=[*near(deep), 2 * deep + 1])
 

@@ -184,6 +184,17 @@ def convolutions(source, size):
 
 def products(source, size):
     """Those of the libraries' tensor cores. The sizes are whole packs, but for the one that varies."""
+    bands = source("ops/linear/cross_entropy.h")
+    yield at(f.linear_cross_entropy, rows=[3, 1030], classes=[*near(bands.kAlignedColumns), 5001])
+    yield at(f.dequantise, rows=[3, 70], block_bytes=[1, 3, 16])
+    if size == 8:  # which takes the fewest elements
+        yield at(
+            f.linear_cross_entropy,
+            "LinearCrossEntropy",
+            rows=[1025],
+            classes=[bands.kGpuBandBytes // size // 1024 - 1],
+            depth=[2],
+        )
     choice = source("ops/linear/cuda.cu")
     large, long, unit = choice.kLargeProduct, choice.kLongSide, choice.kUnit
     yield at(f.linear, rows=near(unit), columns=near(unit), depth=[unit, unit + 1])

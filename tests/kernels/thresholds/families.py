@@ -102,6 +102,30 @@ def linear(rows=3, columns=5, depth=4, *, tf32=0):
     yield Call("LinearGrad", [right, left.T, addend], {"tf32": tf32})
 
 
+def linear_cross_entropy(rows=3, classes=5, depth=4):
+    if classes:
+        x, weight, labels = whole(rows, depth) / 2, whole(depth, classes) / 8, RANDOM.integers(classes, size=rows)
+        labels[:1], labels[2::5] = classes - 1, -100
+        if depth > 64:  # which keeps the logits exact in the half types
+            x[:, 4:-4] = 0
+        bias, coarse = whole(classes), {"terms": 1, "coarse": True}
+        yield Call("LinearCrossEntropy", [x, weight, labels, bias], **coarse)
+        yield Call("LinearCrossEntropy", [x, weight.T, labels], {"transposed": 1, "cap": 2.0}, **coarse)
+        yield Call("LinearCrossEntropyGrad", [x, weight, labels, bias, whole(rows)], **coarse)
+        yield Call("LinearCrossEntropyGrad", [x, weight.T, labels, None, whole(rows)], {"transposed": 1}, **coarse)
+
+
+def dequantise(rows=3, blocks=2, block_bytes=8):
+    levels, (scales, zeros) = (
+        RANDOM.integers(256, size=(rows, blocks, block_bytes), dtype=np.uint8),
+        whole(2, rows, blocks),
+    )
+    packed_zeros, size = RANDOM.integers(256, size=(rows, -(-blocks // 4)), dtype=np.uint8), blocks * block_bytes
+    yield Call("Dequantise", [0.0, levels, scales], {"width": 2 * size})
+    yield Call("Dequantise", [0.0, levels, scales, zeros], {"bits": 8, "width": max(size - 1, 0)})
+    yield Call("Dequantise", [0.0, levels, scales, None, packed_zeros], {"bits": 2, "width": 4 * size})
+
+
 def convolution(images=2, height=2, width=3, channels=3, filters=2, *, taps=3, stride=1, groups=1, **attributes):
     """`channels` and `filters` are those of a group."""
     if height and width:
@@ -131,7 +155,7 @@ def recurrence(batch=3, *, hidden=4):
 
 
 def attention(batch=1, queries=3, keys=3, size=8, *, kv_heads=1, tf32=0):
-    """Once with dropout, and once with a mask whose first row alone has a bias."""
+    """With dropout, with spans alone, and with a mask whose first row alone has a bias."""
     q, d_out = normal(2, batch, queries, 2 * kv_heads * size)
     k, v = normal(2, batch, keys, kv_heads * size)
     q /= 2 ** (size.bit_length() // 2)  # scores stay near 1
@@ -139,10 +163,12 @@ def attention(batch=1, queries=3, keys=3, size=8, *, kv_heads=1, tf32=0):
     bias = np.where((key >= end // 3) & (key <= end), 0, -np.inf)[None, None]
     bias[:, :, :1] += whole(keys)
     yield Call("AttentionSpans", [bias])
+    spans = np.tile(np.concatenate([end // 2, end, end % 2], 1), (batch, 1, 1, 1))
     shared = {"heads": 2 * kv_heads, "kv_heads": kv_heads, "scale": 0.5, "tf32": tf32}
     tolerance = {"terms": max(queries / max(keys, 1), 1) ** 0.5, "coarse": True}
     for inputs, attributes in [
         ([q, k, v, None, None, None, np.array(7)], {**shared, "dropout": 0.5, "keys": KEYS}),
+        ([q, k, v, None, None, spans], {**shared, "guarded": 1}),
         ([q, k, v, bias, None, *reference("AttentionSpans", [bias])], shared),
     ]:
         yield Call("FusedAttention", inputs, attributes, terms=1, coarse=True)
@@ -233,6 +259,7 @@ def tensor_lists(rows=2, width=4, *, tensors=2):
 
 FAMILIES = [
     elementwise, broadcasts, smooth_l1, softmax, row_norm, batch_norm, max_pool, linear, convolution, attention,
+    linear_cross_entropy, dequantise,
     stacks, recurrence, sequence_sums, sequence_summaries, sequence_repeat, index_add, first_fault, tensor_lists,
     ctc,
 ]  # fmt: skip

@@ -20,6 +20,7 @@ def eighths(*shape):
 
 GROUPED = {"heads": 2, "kv_heads": 1, "scale": 0.5}
 X = normal(1, 2, 4)
+SPANS_ALONE = integers([[[[0, 1, 0], [0, 2, 1], [1, 9, 0]]]])
 CASES = [
     Case(
         OP,
@@ -30,6 +31,14 @@ CASES = [
         smooth=False,
     ),
     Case(OP, "packed", [normal(1, 2, 8), None, None, normal(1, 1, 2, 2), np.uint8([[[[0, 1], [0, 0]]]])], GROUPED),
+    Case(
+        OP,
+        "spans-alone",
+        [np.zeros((1, 3, 1)), normal(1, 3, 1), floats([[[2], [4], [8]]]), None, None, SPANS_ALONE],
+        expected=[[[[2], [3], [6]]], [[[[0, 1], [0, 2], [0, 2]]]]],
+        smooth=False,
+    ),
+    Case(OP, "grouped-spans", [normal(1, 3, 8), None, None, None, None, SPANS_ALONE], GROUPED),
     Case(OP, "no-keys", [normal(1, 2, 2), normal(1, 0, 2), normal(1, 0, 3)], smooth=False),
     Case(OP, "width", [X, X, X], {"heads": 3}, error="Q has width 4, which does not split into 3 heads."),
     Case(OP, "values", [X, X, X[:, :1]], error="V has shape [1, 1, 4], but needs a value tensor's shape, [1, 2, 4]."),
