@@ -25,10 +25,10 @@ Figures = dict[str, dict[str, Any]]  # by contender
 
 
 def measure(folder: Path, device: str, threads: int) -> Figures:
-    """On a GPU all contenders prepare at once. Each is timed while the others wait."""
+    """On a GPU, those that are slow to prepare do so at once. Each is timed while the others wait."""
     own = [who for who, (files, _) in OURS.items() if device in files]
     has_liger = importlib.util.find_spec("liger_kernel") is not None
-    peers = ["eager", "compiled", *["liger"] * has_liger] if device == "cuda" else ["eager"]
+    peers = ["compiled", *["liger"] * has_liger, "eager"] if device == "cuda" else ["eager"]
     with ExitStack() as stack:
 
         def worker(who: str) -> subprocess.Popen[str]:
@@ -42,7 +42,7 @@ def measure(folder: Path, device: str, threads: int) -> Figures:
         workers = {who: worker(who) for who in peers}
         for builder in builders:
             builder.wait()
-        workers |= {who: worker(who) for who in own}
+        workers = {who: worker(who) for who in own} | workers
         found = {}
         for who, process in [pair for pair in workers.items() if answer(pair[1])]:
             print(file=process.stdin, flush=True)

@@ -113,10 +113,11 @@ def main(who: str, path: str, device: str, threads: str) -> None:
     for name in ["ort_ops"] if who in OURS else ["peft", "transformers.models.llama.modeling_llama"]:
         importlib.import_module(name)
     imported = resident_bytes("VmRSS")
-    if device == "cpu":
+    prepares_early = device == "cuda" and who not in ("eager", "liger")  # a GPU has no room for all
+    if not prepares_early:
         wait_for_turn()
     contender = (ours if who in OURS else pytorch)(who, folder, device, int(threads))
-    if device == "cuda":
+    if prepares_early:
         wait_for_turn()
     print("@" + json.dumps(figures(contender, imported)), flush=True)
     return None

@@ -110,6 +110,7 @@ def run(arguments: argparse.Namespace) -> int:
     if obstacles:
         return 1
     print("\nNothing blocks training.")
-    if not arguments.numeric or any(entry.name not in plan.model.graph.initializers for entry in trained):
+    is_restated = plan.adaptation.language or any(entry.name not in plan.model.graph.initializers for entry in trained)
+    if not arguments.numeric or is_restated:
         return 0
-    return numeric.run(arguments.model, arguments.feeds, options.output, [entry.name for entry in trained])
+    return numeric.run(plan.sources[0], arguments.feeds, options.output, [entry.name for entry in trained])

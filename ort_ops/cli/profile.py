@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ort_ops.cli import numeric, shared
 from ort_ops.errors import InputError, some
 from ort_ops.onnx_io import writing
@@ -91,6 +93,10 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if arguments.feeds:
         batch = numeric.read_feeds(arguments.feeds)
+    elif arguments.loss in shared.TEXT_LOSSES:
+        pairs = [2] * (arguments.loss != "next_token")
+        tokens = np.ones((arguments.batch_size, *pairs, arguments.length or 128), np.int64)
+        batch = dict.fromkeys(trainer.input_names, tokens)
     else:
         guesses = arguments.batch_size, arguments.length or 128, arguments.length or 224
         batch = made_up_feeds(trainer.step_graph.builder, guesses=guesses, only=trainer.step_graph.description.batch)

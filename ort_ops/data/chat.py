@@ -29,7 +29,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _shared_length(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071  (these are no paths)
 
 
 class Tokenizer:
@@ -118,9 +118,10 @@ class Tokenizer:
             start, end = _shared_length(before, whole), _shared_length(after, whole)
             content = str(messages[turn].get("content") or "").strip()
             # Some templates write the latest turn in another way, such as with its reasoning.
-            if end < len(after) and content and content in after and (place := whole.find(content, start)) >= 0:
+            place, own = whole.find(content, start), after.find(content, _shared_length(before, after))
+            if end < len(after) and content and min(place, own) >= 0:
                 end = place + len(content)
-                end += _shared_length(after[after.rindex(content) + len(content) :], whole[end:])
+                end += _shared_length(after[own + len(content) :], whole[end:])
             spans.append((start, end))
         return whole, spans
 

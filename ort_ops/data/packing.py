@@ -45,10 +45,6 @@ def pack(
     fixed_rows, fixed_width = (size if isinstance(size, int) else None for size in shape)
     is_joined = packing == "joined" and len(set(lengths)) > 1 and fixed_rows in (None, 1) and fixed_width is None
     width = max(2, sum(lengths) if is_joined else max(lengths))
-    if width > (fixed_width or width):
-        raise InputError(
-            f"An example has {width} tokens, but the model takes {fixed_width}. Export it with an open length."
-        )
     width = fixed_width or (rounded(width, 8) if rounds else width)
     places = _places(lengths, width, packing != "rows")
     if (rows := max(places)[0] + 1) > (fixed_rows or rows):

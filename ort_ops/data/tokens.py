@@ -33,6 +33,10 @@ _INT64 = np.dtype(np.int64)
 _NOTHING_COUNTS = f"No token of the data would count. Check that {TARGET!r} is not all {PADDING}, nor the mask all 0."
 
 
+class _Fed(dict[str, np.ndarray]):
+    """A batch in the step's own form. A process without rows borrows another's."""
+
+
 def _whole(given: Any) -> Any:
     return given[np.arange(given.shape[0])] if isinstance(given, DiskArray) else given
 
@@ -76,8 +80,8 @@ class Tokens(Inputs):
 
     reads_text = True
 
-    def __init__(self, layout: Packing, rounds: bool) -> None:
-        self._packing, self._rounds = layout, rounds
+    def __init__(self, layout: Packing, positions: int | None, rounds: bool) -> None:
+        self._packing, self._positions, self._rounds = layout, positions, rounds
 
     def describe(self, inputs: Mapping[str, Value], targets: Sequence[Target], unused: Sequence[str]) -> None:
         if others := [name for name in inputs if name not in (TOKENS, POSITIONS, SCORED, TARGET, SIGNS)]:
@@ -92,7 +96,7 @@ class Tokens(Inputs):
 
     @property
     def longest(self) -> int | None:
-        return width if isinstance(width := (self._fed[TOKENS].shape or (None, None))[1], int) else None
+        return width if isinstance(width := (self._fed[TOKENS].shape or (None, None))[1], int) else self._positions
 
     def by_name(self, given: Any) -> dict[str, Any]:
         if isinstance(given, tuple | list) and 0 < len(given) <= 3:
@@ -114,6 +118,8 @@ class Tokens(Inputs):
             texts, labels = (
                 uneven.of(row[own != 0] for row, own in zip(rows, masks, strict=True)) for rows in (texts, labels)
             )
+        if (length := max(map(len, texts), default=0)) > (self.longest or length):
+            raise InputError(f"A text has {length} tokens, but the model takes at most {self.longest}. Cut it.")
         _check_range(TOKENS, texts, self._target.classes)
         _check_range(TARGET, labels, self._target.classes, PADDING)
         shape = (-1, 2) if self.group_size == 2 else (-1,)
@@ -137,7 +143,7 @@ class Tokens(Inputs):
             raise InputError(_NOTHING_COUNTS)
 
     def feeds(self, batch: Any, class_names: Sequence[str] | None) -> dict[str, np.ndarray]:
-        if isinstance(batch, dict) and SCORED in batch:  # another process's, already packed
+        if isinstance(batch, _Fed):
             return batch
         texts, labels = (each.reshape(-1) for each in self.by_name(batch).values())
         if not len(texts):
@@ -148,7 +154,7 @@ class Tokens(Inputs):
         if SIGNS in self._fed:
             feeds[SIGNS] = np.zeros((len(texts) // 2, len(feeds[SCORED])), np.float32)
             feeds[SIGNS][owners // 2, np.arange(len(owners))] = 1 - 2 * (owners % 2)
-        return {name: feeds[name].astype(port.dtype, copy=False) for name, port in self._fed.items()}
+        return _Fed({name: feeds[name].astype(port.dtype, copy=False) for name, port in self._fed.items()})
 
 
 class SourceAndTarget(Inputs):
@@ -180,7 +186,7 @@ class SourceAndTarget(Inputs):
             raise InputError(_NOTHING_COUNTS)
 
     def feeds(self, batch: Any, class_names: Sequence[str] | None) -> dict[str, np.ndarray]:
-        if isinstance(batch, dict) and SCORED in batch:
+        if isinstance(batch, _Fed):
             return batch
         feeds = super().feeds(batch, class_names)
         labels, port = feeds[TARGET], self._fed[DECODER_PREFIX + TOKENS]
@@ -197,7 +203,7 @@ class SourceAndTarget(Inputs):
         places = np.flatnonzero(labels != PADDING)
         feeds |= {port.name: earlier.astype(port.dtype), POSITIONS: np.indices(labels.shape, np.int64)[1]}
         feeds |= packing.scored(places, labels.flat[places], self._rounds)
-        return feeds if len(labels) else {name: array[:0] for name, array in feeds.items()}
+        return _Fed(feeds) if len(labels) else {name: array[:0] for name, array in feeds.items()}
 
 
 class Groups(Inputs):
@@ -227,9 +233,9 @@ class Groups(Inputs):
         return self.by_name(given)
 
     def feeds(self, batch: Any, class_names: Sequence[str] | None) -> dict[str, np.ndarray]:
-        if isinstance(batch, dict) and GROUPS in batch:
+        if isinstance(batch, _Fed):
             return batch
         arrays = self.by_name(batch)
         count, size = next(iter(arrays.values())).shape[:2]
         flat = {name: array.reshape(count * size, *array.shape[2:]) for name, array in arrays.items()}
-        return self._flat.feeds(flat, None) | {GROUPS: np.arange(count * size).reshape(count, size)}
+        return _Fed(self._flat.feeds(flat, None) | {GROUPS: np.arange(count * size).reshape(count, size)})

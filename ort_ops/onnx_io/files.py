@@ -81,6 +81,15 @@ def page_out(model: onnx_ir.Model) -> None:
             tensor.raw.madvise(mmap.MADV_DONTNEED)
 
 
+def load_to_memory(model: onnx_ir.Model) -> None:
+    """onnx_ir's own way would close the files' mappings, which a session may be reading."""
+    for value in _initializers(model):
+        if isinstance(old := value.const_value, onnx_ir.ExternalTensor):
+            value.const_value = onnx_ir.Tensor(
+                np.array(old.numpy()), old.dtype, name=old.name, metadata_props=old.metadata_props
+            )
+
+
 def external_tensors(model: onnx_ir.Model) -> list[onnx_ir.ExternalTensor]:
     return [
         value.const_value for value in _initializers(model) if isinstance(value.const_value, onnx_ir.ExternalTensor)
@@ -247,3 +256,10 @@ def deliver(model: onnx_ir.Model, path: Destination | None) -> onnx.ModelProto |
         return to_proto(model)
     save(model, path)
     return None
+
+
+def sort(model: onnx_ir.Model) -> None:
+    try:
+        model.graph.sort()
+    except ValueError as error:
+        raise ModelError(f"The model is not valid: {error}") from None

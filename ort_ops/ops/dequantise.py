@@ -60,7 +60,7 @@ def _decompose(
     fields, (rows, blocks) = _fields(levels, bits).astype(scales), (idioms.size_of(scales, axis) for axis in (0, 1))
     zeros = zeros if packed_zeros is None else _fields(packed_zeros, bits)[:, :blocks].astype(scales)
     values = (fields - (2 ** (bits - 1) if zeros is None else zeros[..., None])) * scales[..., None]
-    return [values.reshape(rows, blocks * idioms.size_of(fields, 2))[:, :width]]
+    return [values.reshape(rows, blocks * idioms.size_of(fields, 2))[:, :width].reshape(rows, width)]
 
 
 DEQUANTISE = define(

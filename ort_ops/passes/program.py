@@ -10,7 +10,7 @@ from ort_ops.errors import ModelError, nearest
 from ort_ops.ir import Node, Symbol, Value, ValueCheck, dims
 from ort_ops.ir.graph import OLDEST_OPSET
 from ort_ops.ir.operator import DOMAINS
-from ort_ops.onnx_io import maps
+from ort_ops.onnx_io import files, maps
 from ort_ops.onnx_io.export import to_model
 from ort_ops.onnx_io.importer import Importer, declared
 from ort_ops.passes.globs import layer_of
@@ -25,6 +25,7 @@ class Program:
     builder: Builder
     outputs: dict[str, Value]
     packing: Packing | None = None  # of a language model whose positions are fed
+    longest: int | None = None  # the most positions that its tables have
     checks: Sequence[ValueCheck] = ()  # of the inputs, which restating the model has made necessary
 
     def find(self, name: str, role: str) -> Value:
@@ -116,10 +117,7 @@ def import_model(
     opset = opsets.pop("", OLDEST_OPSET)
     g, graph = Builder(max(opset, OLDEST_OPSET)), model.graph
     g.opsets.update(opsets)
-    try:
-        graph.sort()
-    except ValueError as error:
-        raise ModelError(f"The model is not valid: {error}") from None
+    files.sort(model)
     names = frozenset(output.name for node in graph for output in node.outputs)
     importer = Importer(g, opset, model.functions, rewrite, reserved_names=names)
     for source in dict.fromkeys((*graph.inputs, *graph.initializers.values())):

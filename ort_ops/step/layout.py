@@ -43,6 +43,7 @@ class Description:
     schedules: list[dict[str, Any]] | None = None  # each one's class and fields; None if they were not noted
     batch_obstacle: str | None = None  # why the batch is fixed at one row
     packing: Packing | None = None
+    longest: int | None = None  # of a language model's texts
 
     def to_metadata(self) -> dict[str, str]:
         return {_VERSION_KEY: str(FORMAT_VERSION), _DESCRIPTION_KEY: json.dumps(asdict(self), default=int)}

@@ -36,6 +36,7 @@ def _readied(model: onnx_ir.Model, inline: bool) -> onnx_ir.Model:
     if layout.is_step(model.metadata_props):
         raise ModelError("This is already a training step. Pass the model that it was made from.")
     _check_outline(model)
+    files.sort(model)
     if model.ir_version < 4:  # where every initializer had to be an input as well
         ir_passes.RemoveInitializersFromInputsPass()(model)
         model.ir_version = 4

@@ -58,8 +58,11 @@ def add_update(draft: Draft) -> None:
     g.roots = {*draft.outputs.values(), *draft.gradients}
     targets, messages = draft.objective.targets, [check.message for check in draft.checks]
     settings = chain.batches_per_update, draft.precision, chain.ends_at_zero
-    notes = asdict(draft.plan.adaptation), chain.schedules, draft.plan.batch_obstacle, draft.plan.program.packing
-    draft.description = layout.Description(batch, unused, targets, list(gradients), messages, *settings, *notes)
+    notes = asdict(draft.plan.adaptation), chain.schedules, draft.plan.batch_obstacle
+    language = draft.plan.program.packing, draft.plan.program.longest
+    draft.description = layout.Description(
+        batch, unused, targets, list(gradients), messages, *settings, *notes, *language
+    )
 
 
 def _advance(

@@ -15,6 +15,10 @@ class CommandTrainer(Trainer):
     def command(self) -> dict[str, Any] | None:
         return self._run.command
 
+    @property
+    def input_names(self) -> list[str]:
+        return list(self._stepper.inputs.entries)
+
     def remember(self, command: dict[str, Any]) -> None:
         self._run.command = command
 

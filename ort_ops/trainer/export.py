@@ -51,7 +51,7 @@ def _trained(run: Run, weights: Weights, path: files.Destination | None, overwri
             else [path]
         )
         if any(writing.overwritten(each, run.sources) for each in written):
-            onnx_ir.external_data.load_to_model(run.model)  # its frozen weights are about to go
+            files.load_to_memory(run.model)  # its frozen weights are about to go
     model = run.model.clone()
     write_back(model, run.adaptation, weights)
     if run.labels is not None:
@@ -109,5 +109,5 @@ def _adapter_file(arrays: Weights) -> bytes:
         }
     )
     with tempfile.TemporaryDirectory(prefix="ort-ops-") as scratch:
-        file.export_adapter(staged := Path(scratch, "adapter"))
+        file.export_adapter(str(staged := Path(scratch, "adapter")))
         return staged.read_bytes()

@@ -74,7 +74,7 @@ class Stepper:
             )
         if DECODER_PREFIX + TOKENS in described.batch:
             return tokens.SourceAndTarget(folder and folder.setting("decoder_start_token_id"), rounds)
-        return tokens.Tokens(described.packing, rounds)
+        return tokens.Tokens(described.packing, described.longest, rounds)
 
     def fed(self) -> dict[str, Value]:
         return {name: self.run.step.builder.inputs[name] for name in self.description.batch}

@@ -13,6 +13,7 @@ from ort_ops import losses, optim
 from tests.data.test_images import folder as photographs
 from tests.data.test_images import mirror_model
 from tests.helpers import classification, linear, network, normal, regression, stack, tokens
+from tests.language import tiny
 
 QUIET = {"progress": False}
 
@@ -33,6 +34,13 @@ def ignored_labels_weights_and_clipping(new, folder):
     data["target"][:9], data["sample_weight"] = -100, abs(normal(25))
     trainer = new(network(), loss=loss, optimizer=optim.chain(optim.ClipByGlobalNorm(0.1), optim.SGD(0.5)))
     trainer.fit(data, 2, 6, shuffle=False, **QUIET)
+    return outcome(trainer)
+
+
+def packed_texts(new, folder):
+    """The last batch has one text."""
+    trainer = new(tiny.model(), loss="next_token", lora="*", optimizer=optim.SGD(0.1))
+    trainer.fit({"input_ids": [list(range(3, end)) for end in (9, 5, 20, 7, 11)]}, 2, 4, metrics="perplexity", **QUIET)
     return outcome(trainer)
 
 
@@ -108,6 +116,7 @@ SAME_RESULT = [
     given_batches_and_recomputation,
     attention_with_dropout,
     ragged_rows,
+    packed_texts,
     augmented_images,
     early_stopping_on_all_rows,
 ]

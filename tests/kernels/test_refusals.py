@@ -23,7 +23,12 @@ KEYS = "keys must be 16 integers"
         ("FusedAttention", [SQUARE], {}, "Q has shape [2, 2], but needs rank 3."),
         ("FusedAttention", [Q, Q], {}, "K and V come together."),
         ("FusedAttention", [Q, Q, Q, None, POOLED[1]], {}, "Blanks needs Bias."),
-        ("FusedAttention", [Q, Q, Q, None, None, OFFSETS], {}, "needs a span table's shape"),
+        (
+            "FusedAttention",
+            [Q, Q, Q, None, None, OFFSETS],
+            {},
+            "Spans has shape [2], but needs a span table's shape, [1, 1, 1, 3].",
+        ),
         ("FusedAttention", [Q, Q, Q], {"dropout": 0.5}, "dropout needs Step."),
         *(("FusedAttention", [Q], {"dropout": ratio}, f"dropout is {ratio:g}, but") for ratio in (-0.5, 1.0)),
         *(

@@ -38,7 +38,7 @@ FAMILIES = {
     "gemma": ("Gemma", {"head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1}),
     "gemma2": ("Gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("Gemma3", {**_GEMMA, "num_hidden_layers": 6}),
-    "phi2": ("Phi", {"num_key_value_heads": 4, "num_attention_heads": 4, "hidden_size": 128}),
+    "phi2": ("Phi", {"num_key_value_heads": 4, "num_attention_heads": 4, "hidden_size": 128, "layer_norm_eps": 1e-6}),
     "phi3": ("Phi3", {"original_max_position_embeddings": 256}),
     "phi3-long": ("Phi3", {"original_max_position_embeddings": 64, "rope_parameters": _LONG_ROPE}),
 }

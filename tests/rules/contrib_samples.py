@@ -235,6 +235,51 @@ class Draw:
         ]
         return self.node("MultiHeadAttention", inputs, outputs, **attributes)
 
+    def GroupQueryAttention(self):
+        (groups, members, length), size, past = self.sizes(3, high=3), 16, self.pick(0, 0, 2)
+        batch, heads, total, turns = (
+            1 if past else self.pick(1, 2),
+            groups * members,
+            past + length,
+            self.pick(None, 0, 1, 1),
+        )
+        parts = [self.x(batch, length, count * size) / 2 for count in (heads, groups, groups)]
+        parts = self.pick(parts, [np.concatenate(parts, 2), None, None])
+        lengths = np.full(batch, total - 1, np.int32), np.array(total, np.int32)
+        inputs = [*parts, *(self.x(batch, groups, past, size) / 2 for _ in range(2)), *lengths]
+        inputs += [self.x(total, size // 2) if turns else None for _ in range(2)]
+        inputs += [None, self.maybe(self.x(1, self.pick(1, heads), length, total)), self.maybe(self.x(heads))]
+        return self.node(
+            "GroupQueryAttention",
+            inputs,
+            3,
+            num_heads=heads,
+            kv_num_heads=groups,
+            scale=self.maybe(0.4),
+            softcap=self.pick(None, 0.0, 0.7),
+            local_window_size=self.pick(None, -1, 1, 2),
+            do_rotary=turns,
+            rotary_interleaved=self.maybe(1),
+            smooth_softmax=self.pick(None, 0, 1),
+            causal=self.maybe(1),
+            qk_output=self.maybe(0),
+            sliding_window_cache=self.maybe(0),
+        )
+
+    def GatherBlockQuantized(self):
+        (rows, blocks), bits, block = self.sizes(2), self.pick(None, 2, 4, 8), self.pick(16, 32)
+        blocks = 1 if bits == 2 else blocks  # the schema knows packed zero points only at 4 bits
+        table = self.below(256, rows, blocks * block * (bits or 4) // 8, dtype=np.uint8)
+        zero_points = self.maybe(self.below(256, rows, -(-blocks * (bits or 4) // 8), dtype=np.uint8))
+        inputs = [
+            table,
+            self.below(rows, *self.sizes(self.pick(1, 2)), dtype=np.int64),
+            self.x(rows, blocks) / 9,
+            zero_points,
+        ]
+        axes = {"gather_axis": self.maybe(0), "quantize_axis": self.maybe(1)}
+        return self.node("GatherBlockQuantized", inputs, always_static=(0, 2, 3), bits=bits, block_size=block, **axes)
+
 
 def drawn(op_type, seed):
     return getattr(Draw(seed), op_type)()

@@ -23,7 +23,14 @@ from tests.support import RANDOM, ROTATION, THOROUGH, assert_close, run
 OPERATORS = sorted(op_type for _, op_type in HANDLED)
 DRAWS = 100 if THOROUGH else 6
 # All that the schemas have and the rules do not handle; docs/gradients.md lists it too.
-REFUSED = {"MultiHeadAttention": {"past_sequence_length", "qk"}}
+REFUSED = {
+    "MultiHeadAttention": {"past_sequence_length", "qk"},
+    "GroupQueryAttention": {
+        *"position_ids k_scale v_scale query_seqlens output_qk k_quant_type v_quant_type kv_cache_bit_width".split()
+    },
+}
+# No CPU kernel takes these. tests/language/test_families.py compares them with PyTorch.
+ONLY_ON_CUDA = {"q_norm_weight", "k_norm_weight", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"}
 
 
 def spelled_out(model):
@@ -83,7 +90,7 @@ def test_random_nodes_use_all_that_is_declared(key):
     for sample in (drawn(key[1], seed) for seed in range(100)):
         used.update(name for name, given in zip(handled.inputs, sample.inputs, strict=False) if given is not None)
         used.update(handled.outputs[: sample.outputs], sample.attributes)
-    assert used == {*handled.inputs, *handled.outputs, *handled.attributes, *handled.only_at} - {"-"}
+    assert used == {*handled.inputs, *handled.outputs, *handled.attributes, *handled.only_at} - {"-", *ONLY_ON_CUDA}
 
 
 @pytest.mark.parametrize("key", HANDLED, ids=lambda key: key[1])

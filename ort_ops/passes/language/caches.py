@@ -25,6 +25,9 @@ def is_grouped_attention(node: onnx_ir.Node) -> bool:
 
 def without_caches(original: onnx_ir.Model) -> onnx_ir.Model:
     """A copy. Of a cache that something still measures, the input stays, with a length of 0."""
+    for value in (*original.graph.outputs, *(each for node in original.graph.all_nodes() for each in node.inputs)):
+        if value is not None and value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+            raise ModelError(f"The model is not valid: it reads '{value.name}', which nothing makes. Export it again.")
     model, parts = original.clone(), parts_of(original)
     graph = model.graph
     if parts:

@@ -24,6 +24,7 @@ from ort_ops.ir import (
 )
 from ort_ops.ir.formulas import microsoft, op
 from ort_ops.ir.idioms import shape_of, size_of
+from ort_ops.ir.queries import readers
 from ort_ops.ir.table import MICROSOFT, UNKNOWN
 from ort_ops.ops.attention import FUSED_ATTENTION
 from ort_ops.passes.language.caches import is_derived
@@ -74,11 +75,13 @@ def restate(program: Program, is_packed: bool) -> Program:
     packing = _packing(g, mask) if is_packed and takes_positions and not prefix else "rows"
     if packing == "packed":
         rewrite(g, lambda node: _within_examples(node, begin))
+    tables = (node.input(0).shape for node in readers(positions) if node.is_a("Gather") and not node.attribute("axis"))
+    longest = min((shape[0] for shape in tables if shape and isinstance(shape[0], int)), default=None)
     g.roots -= {own, positions, begin}
     g.inputs = {name: x for name, x in g.inputs.items() if x.uses or x in (positions, mask) or x in g.initializers}
     left = {*g.inputs.values(), *g.initializers, *(output for node in g.nodes for output in node.outputs)}
     g.named = {name: value for name, value in g.named.items() if value in left}
-    return replace(program, packing=packing if is_packed else None, checks=checks)
+    return replace(program, packing=packing if is_packed else None, longest=longest, checks=checks)
 
 
 def _take_input(g: Graph, name: str) -> Value:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -200,11 +201,10 @@ def _wire(
     change = add(kind, add("Mul", low_rank, site.constant(scale)) if first.columns is None else low_rank, up)
     if lengths is None:
         return site.finish(change)
-    magnitudes, end = [], 0
-    for each in adapters:  # columns without an adapter keep their lengths
-        begin, done, end = (each.columns or [0])[0], end, (each.columns or [len(lengths)])[-1]
-        magnitudes += [*[site.constant(lengths[done:begin])] * (begin > done), weights[str(each.magnitude)]]
-    magnitudes += [site.constant(lengths[end:])] * (end < len(lengths))
+    own = {(each.columns or [0])[0]: weights[str(each.magnitude)] for each in adapters}
+    bounds = sorted({0, len(lengths), *(bound for each in adapters for bound in each.columns or ())})
+    # Columns without an adapter keep their lengths.
+    magnitudes = [own[begin] if begin in own else site.constant(lengths[begin:end]) for begin, end in pairwise(bounds)]
     scaled_up = add("Mul", up, site.constant(scale))
     return site.finish(
         change, add("Div", add("Concat", *magnitudes, axis=0), _lengths_now(site, down, scaled_up, lengths))

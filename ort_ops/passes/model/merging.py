@@ -60,16 +60,18 @@ class _Adapted:
 
 
 def _adapted(model: onnx_ir.Model, adapters: Iterable[Adapter], weights: Weights) -> Iterator[_Adapted]:
-    values = {value.name: value for node in model.graph.all_nodes() for value in node.outputs}
+    values = {(node.graph, value.name): value for node in model.graph.all_nodes() for value in node.outputs}
+    graphs = {name: graph for graph, name in values}
     made_by = {product.result: product for product in filter(None, map(products.product_of, model.graph.all_nodes()))}
     by_output: dict[str, list[Adapter]] = {}
     for adapter in adapters:
         by_output.setdefault(adapter.output, []).append(adapter)
     for output, alike in by_output.items():
-        # The first format noted only the sum.
-        sites = [(values[result], values[base]) for result, base in alike[0].sites] or [
-            (values[output], values[output].producer().inputs[0])  # type: ignore[union-attr,list-item]
-        ]
+        # Two branches may use one name for their results, but each base has a name of its own.
+        sites = [(values[graphs[base], result], values[graphs[base], base]) for result, base in alike[0].sites]
+        if not sites:  # older checkpoints note only the sum
+            total = values[model.graph, output]
+            sites = [(total, total.producer().inputs[0])]  # type: ignore[union-attr,list-item]
         stored = {name: model.graph.initializers[name].const_value for adapter in alike for name in adapter.weights}
         own = ChainMap(dict(weights), {name: tensor.numpy() for name, tensor in stored.items() if tensor is not None})
         yield _Adapted(alike, [result for result, _ in sites], [made_by[base] for _, base in sites], own)

@@ -90,7 +90,7 @@ class DPO(_OfTokens):
             raise InputError(
                 "dpo compares the model with its base, which must stay as it is. Pass `lora`, and no `trainable`."
             )
-        sites = [site for adapter in objective.adapters for site in adapter.sites if site[0] in named]
+        sites = [site for adapter in objective.adapters for site in adapter.sites if site[1] in named]
         reference = scoring.recomputed(logits, {named[output]: named[base] for output, base in sites})
         scored, labels = self._scored(objective, logits)
         before, now = (scoring.token_losses(scoring.rows_of(each, scored), labels) for each in (reference, logits))
