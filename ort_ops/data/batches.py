@@ -107,7 +107,7 @@ class Inputs:
 
     def arrays(self, given: Any) -> dict[str, Any]:
         """`by_name`, as arrays. Uneven rows stay so, as an array of arrays."""
-        found = {}
+        found: dict[str, Any] = {}
         for name, each in self.by_name(given).items():
             port = self.ports[name]
             is_sequence = port.target is not None and port.target.kind == "sequence"

@@ -129,7 +129,7 @@ class Tokenizer:
         """The tokens, and the character before which each ends. A text that is cut to `most` keeps its marks."""
         try:
             text.encode()
-        except UnicodeError as error:
+        except UnicodeEncodeError as error:
             raise InputError(f"it holds a broken character, {text[error.start]!r}. Save the file as UTF-8") from None
         found = self._own.encode(text, add_special_tokens=False)
         if most is not None:

@@ -38,7 +38,7 @@ def scored(places: np.ndarray, labels: np.ndarray, rounds: bool) -> dict[str, np
 def pack(
     texts: Sequence[np.ndarray], labels: Sequence[np.ndarray], packing: Packing, shape: Shape, rounds: bool
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """The step's inputs, and for each counted token its example. `labels` line up with `texts`, and `shape` is the model's."""
+    """The step's inputs, and for each counted token its example. `shape` is that of the model's tokens."""
     counted = [np.flatnonzero(each[1:] != PADDING) for each in labels]
     # What follows the last token that counts cannot change the loss.
     lengths = [int(each[-1]) + 2 if len(each) else 0 for each in counted]

@@ -96,7 +96,7 @@ def _messages(given: Any, key: str, role: str | None = None) -> list[Message]:
         return [{"role": role, "content": given}]
     if not isinstance(given, list) or not all(isinstance(each, Mapping) and "role" in each for each in given):
         raise InputError(f"{key!r} must be a list of objects, each with a `role` and its `content`")
-    found = []
+    found: list[Message] = []
     for message in given:
         content = message.get("content")
         if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
@@ -138,7 +138,8 @@ class _Reader:
             examples += [example] * counts
         if self.dropped and not examples:
             raise InputError(
-                f"has no token that would count: all answers begin after {self._most} tokens. Raise max_length (--max-length)."
+                f"has no token that would count: all answers begin after {self._most} tokens. "
+                "Raise max_length (--max-length)."
             )
         if not examples:
             raise InputError("has no examples.")

@@ -65,7 +65,7 @@ def _ungrouped(name: str, given: Any) -> tuple[Any, int]:
     return [member for group in groups for member in group], sizes.pop()
 
 
-def _check_range(name: str, rows: Sequence[np.ndarray], classes: int | None, may_be: int | None = None) -> None:
+def _check_range(name: str, rows: np.ndarray, classes: int | None, may_be: int | None = None) -> None:
     for number, row in enumerate(rows):
         if (wrong := ((row < 0) | (row >= (classes or np.inf))) & (row != may_be)).any():
             tokens = f"from 0 to {classes - 1}" if classes else "not negative"
@@ -86,8 +86,8 @@ class Tokens(Inputs):
     def describe(self, inputs: Mapping[str, Value], targets: Sequence[Target], unused: Sequence[str]) -> None:
         if others := [name for name in inputs if name not in (TOKENS, POSITIONS, SCORED, TARGET, SIGNS)]:
             raise ModelError(
-                f"The step needs {some(others)}, which cannot be packed with the tokens. Export the model without that, "
-                "and add no other loss."
+                f"The step needs {some(others)}, which cannot be packed with the tokens. Export the model without "
+                "that, and add no other loss."
             )
         self._fed, self._target = ports_of(inputs, ()), targets[0]
         self.group_size = 2 if SIGNS in inputs else 1

@@ -12,7 +12,10 @@ from ort_ops.ops.seeded_dropout import SEEDED_DROPOUT
 class _Arrays:
     """What the formulas below need, for NumPy."""
 
-    exp, isnan, where, arange = np.exp, np.isnan, staticmethod(np.where), staticmethod(np.arange)
+    exp, isnan, where = np.exp, np.isnan, staticmethod(np.where)
+
+    def arange(self, count: Any) -> Any:
+        return np.arange(count)
 
     def size(self, x: Any, axis: int) -> Any:
         return x.shape[axis]
@@ -41,7 +44,8 @@ class _Arrays:
 class _Values:
     """The same for graph values."""
 
-    arange = staticmethod(idioms.arange)
+    def arange(self, count: Value) -> Value:
+        return idioms.arange(count)
 
     def exp(self, x: Value) -> Value:
         return x.builder.Exp(x)
@@ -82,7 +86,8 @@ class Formulas:
     def __init__(
         self, q: Any, k: Any, v: Any, bias: Any, blanks: Any, spans: Any, step: Any, **attributes: Any
     ) -> None:
-        self.on: Any = _Values() if isinstance(q, Value) else _Arrays()
+        on: Any = _Values() if isinstance(q, Value) else _Arrays()
+        self.on = on
         self.heads = heads = attributes["heads"]
         self.kv_heads, self.scale, self.guarded = (
             attributes["kv_heads"] or heads,

@@ -76,7 +76,7 @@ class HostState(State):
 
         for name, tensor in take_frozen(graph.builder, suits).items():
             if name not in self._frozen:
-                self._frozen[name] = np.require(tensor.numpy(), requirements="CA")
+                self._frozen[name] = np.require(tensor.numpy(), requirements=["C", "A"])
         return StepModel(graph, self._placement)
 
     def _bind_state(self, session: Session) -> ort.IOBinding:

@@ -71,7 +71,7 @@ class Draft:
         g.nodes += later
 
     def settle_batch(self) -> tuple[list[str], list[str]]:
-        """The inputs that the caller feeds, and those that go: a language model's caches, and what only switched Dropout.
+        """The inputs that the caller feeds, and those that go, such as caches and what only switched Dropout.
 
         An initializer that could be overridden becomes a constant.
         """

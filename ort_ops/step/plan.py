@@ -48,12 +48,14 @@ class Plan:
 def make_plan(source: files.ModelSource, options: Options, is_for_trainer: bool = False) -> Plan:
     """Only a Trainer can pack a language model's examples before each step."""
     model, base, folder = load_for_training(source, inline=options.lora is not None)
-    adapters, reads_tokens = [], options.loss._reads_tokens
-    if isinstance(options.lora, lora.LoRA):
-        if (adapters := lora.add_adapters(model, options.lora, options.seed, reads_tokens)) is None:
-            raise ModelError(
-                f"`lora` needs a MatMul, Gemm or Conv with stored weights, and there is none. {remedy(model)}"
-            )
+    reads_tokens = options.loss._reads_tokens
+    adapters = (
+        lora.add_adapters(model, options.lora, options.seed, reads_tokens)
+        if isinstance(options.lora, lora.LoRA)
+        else []
+    )
+    if adapters is None:
+        raise ModelError(f"`lora` needs a MatMul, Gemm or Conv with stored weights, and there is none. {remedy(model)}")
     has_caches = any(is_cache(value.name) for value in model.graph.inputs)
     adaptation = Adaptation(options.qat)
     if reads_tokens or parts.parts_of(model) or (folder and has_caches):

@@ -64,7 +64,7 @@ def _deliver(run: Run, whole: onnx_ir.Model, path: files.Destination | None) -> 
     models = {name: through_graph(each) if lower.uses_our_operators(each) else each for name, each in models.items()}
     if run.folder is not None and path is not None and is_for_folder(run.folder, path):
         return folders.write(path, models, run.folder.side_files)
-    return files.deliver(*models.values(), path)
+    return files.deliver(next(iter(models.values())), path)
 
 
 def model(run: Run, weights: Weights, path: files.Destination | None, overwrite: bool, merge: bool | None) -> Any:
@@ -84,7 +84,7 @@ def adapter(
         raise InputError(f"{some(sorted(others))} trained too, which adapters cannot hold. Export the whole model.")
     if form == "peft":
         found = merging.by_module(run.model, run.adapters, weights)
-        kind = run.folder and run.folder.config(folders.GENAI_CONFIG).get("model", {}).get("type")
+        kind = None if run.folder is None else run.folder.setting("type")
         written = peft.to_files(found, run.adapters[0].dropout, kind)
         folders.check_destination(path, Folder([], written), ())
         folders.write(path, {}, written)

@@ -102,7 +102,7 @@ class UnshiftedLabelsCheck:
         counted = labels != target.ignore_index
         if counted.sum() >= _FEWEST_TOKENS and np.array_equal(labels[counted], tokens[counted]):
             warnings.warn(
-                f"{target.name!r} equals {TOKENS!r}, and this loss does not shift it, so the model learns to repeat each "
-                'token. To learn the next one, pass loss="next_token" (--loss next_token).',
+                f"{target.name!r} equals {TOKENS!r}, and this loss does not shift it, so the model learns to repeat "
+                'each token. To learn the next one, pass loss="next_token" (--loss next_token).',
                 stacklevel=2,
             )

@@ -376,8 +376,9 @@ class Trainer:
     ) -> Any:
         """The model with its new weights, in inference mode: written to `path`, or else returned as a ModelProto.
 
-        One that came as a folder goes to a folder, with its tokenizer and configs. Replacing the file that the model came from takes `overwrite=True`. Adapters are merged into their float
-        matrices unless rounding would lose much of them; `merge` decides for all.
+        One that came as a folder goes to a folder, with its tokenizer and configs. Replacing the files that the model
+        came from takes `overwrite=True`. Adapters are merged into their float matrices unless rounding would lose
+        much of them; `merge` decides for all.
         """
         if path is None:
             return export.model(self._run, self._stepper.weights(), None, overwrite, merge)

@@ -172,5 +172,5 @@ def test_a_folder_without_one_model_is_refused(tmp_path, files, message):
 def test_a_model_without_tokens_is_refused():
     proto = tiny.model()
     text = onnx.printer.to_text(proto).replace("input_ids", "words")
-    with pytest.raises(ort_ops.Error, match="has the input 'input_ids'.*'words'"):
+    with pytest.raises(ort_ops.Error, match=r"has the input 'input_ids'.*'words'"):
         new(onnx.parser.parse_model(text))

@@ -181,7 +181,7 @@ def test_adapters_for_another_model_are_refused(root, tmp_path):
     with_adapters(torch_model("llama"), tmp_path / "more", modules_to_save=["norm"])
     with pytest.raises(ort_ops.Error, match="is no part of a plain LoRA or DoRA"):
         ort_ops.LoRA.from_peft(tmp_path / "more")
-    with pytest.raises(ort_ops.Error, match="adapter_config.json"):
+    with pytest.raises(ort_ops.Error, match=r"adapter_config\.json"):
         ort_ops.LoRA.from_peft(tmp_path)
 
 

@@ -148,7 +148,7 @@ def test_preferences_count_the_last_answer_alone(folder):
 
 def test_text_needs_a_tokenizer(folder):
     trainer = new(tiny.model())
-    with pytest.raises(ort_ops.Error, match="needs the model's tokenizer.json"):
+    with pytest.raises(ort_ops.Error, match="needs the model's tokenizer"):
         trainer.fit(ort_ops.TextData(LINES))
     assert trainer.evaluate(ort_ops.TextData(LINES, tokenizer=folder)) == new(folder).evaluate(ort_ops.TextData(LINES))
 

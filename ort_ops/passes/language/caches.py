@@ -45,7 +45,8 @@ def without_caches(original: onnx_ir.Model) -> onnx_ir.Model:
     caches = [value for value in graph.inputs if is_cache(value.name)]
     for cache in caches:
         for node in [node for node in cache.consumers() if edits.is_op(node, "Concat") and len(node.inputs) == 2]:
-            node.outputs[0].replace_all_uses_with(node.inputs[node.inputs[0] is cache], replace_graph_outputs=True)
+            newest = next((each for each in node.inputs if each is not None and each is not cache), cache)
+            node.outputs[0].replace_all_uses_with(newest, replace_graph_outputs=True)
     edits.prune(graph)
     graph.inputs[:] = [value for value in graph.inputs if value.uses() or value.is_initializer()]
     _state_shapes(graph, caches)
@@ -96,5 +97,6 @@ def _state_shapes(graph: onnx_ir.Graph, caches: list[onnx_ir.Value]) -> None:
     batch, length = (size if getattr(size, "value", size) not in (None, -1) else usual for size, usual in sizes)
     for name in inputs.keys() & {prefix + TOKENS, prefix + MASK, POSITIONS}:
         inputs[name].shape = onnx_ir.Shape([batch, length])
-    for cache in (cache for cache in caches if cache.shape is not None):
-        cache.shape = onnx_ir.Shape([batch, *(size if isinstance(size, int) else 0 for size in cache.shape[1:])])  # type: ignore[index,union-attr]
+    for cache in caches:
+        own = [] if cache.shape is None else [size if isinstance(size, int) else 0 for size in cache.shape][1:]
+        cache.shape = onnx_ir.Shape([batch, *own]) if own else None

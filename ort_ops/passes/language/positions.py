@@ -124,7 +124,7 @@ def _grouped_attention(node: Node, own: Value, positions: Value, begin: Value) -
 
 @pattern("rotary embedding", microsoft.RotaryEmbedding())
 def _rotary_embedding(node: Node) -> Results:
-    return fusions.rotary_embedding(node)
+    return fusions.rotary_embedding(node)[0]
 
 
 @pattern("a lookup", lambda table, indices: op.Gather(table, indices, axis=0))

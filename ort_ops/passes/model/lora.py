@@ -161,7 +161,9 @@ def _attach(editor: edits.Editor, parts: Mapping[Layer, Factors], lora: LoRA) ->
             for name, array in arrays.items()
         )
         columns = None if layer.columns is None else list(layer.columns)
-        adapters.append(Adapter("", down, up, factors.scale, layer.module, columns, *magnitude, dropout=lora.dropout))
+        adapters.append(
+            Adapter("", down, up, factors.scale, layer.module, columns, next(iter(magnitude), None), lora.dropout)
+        )
     stem = first.stem if first.columns is None else re.sub("[qkv]_proj", "qkv_proj", first.stem)
     sites = [_wire(Site(editor, each, stem), editor.graph.initializers, adapters, lengths) for each in first.products]
     return [replace(adapter, output=sites[0][0], sites=sites) for adapter in adapters]
@@ -193,7 +195,7 @@ def _wire(
         down, width, scale = add("Concat", *(weights[each.down] for each in adapters), axis=1), product.shape[1], 1.0
         blocks = []
         for each in adapters:
-            begin, end = each.columns or ()
+            begin, end = each.columns or (0, width)
             scaled = add("Mul", weights[each.up], site.constant(each.scale))
             blocks.append(add("Pad", scaled, site.constant([0, begin, 0, width - end], np.int64)))
         up = add("Concat", *blocks, axis=0)

@@ -50,7 +50,7 @@ class _Adapted:
         lengths = np.linalg.norm(products.contents(self.bases[0]) + np.matmul(*self.factors()), axis=0)
         magnitudes = lengths.copy()
         for adapter in self.adapters:
-            magnitudes[slice(*adapter.columns or [None])] = self.weights[str(adapter.magnitude)]
+            magnitudes[slice(*adapter.columns or (0, len(lengths)))] = self.weights[str(adapter.magnitude)]
         return magnitudes / np.where(lengths > 0, lengths, 1)
 
     def detach(self, editor: edits.Editor) -> None:
@@ -169,8 +169,9 @@ def make_switchable(model: onnx_ir.Model, adapters: Iterable[Adapter], weights: 
             assert value.const_value is not None
             array = feeds[str(value.name)] = value.const_value.numpy()
             edits.set_contents(value, {"A": array[..., :0], "B": array[:0], "gain": np.ones_like(array)}[kind])
-            rank = f"{value.name.rpartition('.lora_')[0]}.rank"  # type: ignore[union-attr]
-            value.shape = onnx_ir.Shape({"A": (len(array), rank), "B": (rank, array.shape[-1])}.get(kind, array.shape))
+            rank = str(value.name).rpartition(".lora_")[0] + ".rank"
+            shapes: dict[str, list[int | str]] = {"A": [len(array), rank], "B": [rank, array.shape[-1]]}
+            value.shape = onnx_ir.Shape(shapes.get(kind, array.shape))
             model.graph.inputs.append(value)
     return feeds
 

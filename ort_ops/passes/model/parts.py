@@ -45,7 +45,8 @@ def _named(model: onnx_ir.Model) -> Iterator[onnx_ir.Node | onnx_ir.Value]:
     for graph in model.graphs():
         yield from (value for value in graph.inputs if not value.is_initializer())
         for node in graph:
-            yield from (each for each in (node, *node.outputs) if each.name)
+            yield from [node] * bool(node.name)
+            yield from (value for value in node.outputs if value.name)
 
 
 def _contents(value: onnx_ir.Value) -> np.ndarray:
@@ -53,7 +54,7 @@ def _contents(value: onnx_ir.Value) -> np.ndarray:
     return value.const_value.numpy()
 
 
-def _fingerprint(value: onnx_ir.Value) -> tuple[object, ...]:
+def _fingerprint(value: onnx_ir.Value) -> object:
     """Weights that hold one number throughout may be equal by chance, and so must have one name too."""
     array = _contents(value)
     name = re.sub(r"_merged_\d+$", "", str(value.name)) if edits.is_uniform(array) else None
@@ -70,38 +71,44 @@ def _prefix(file: str, first: onnx_ir.Model) -> str:
 
 def join(models: Mapping[str, onnx_ir.Model]) -> onnx_ir.Model:
     """Takes the models over. Their initializers must be in their main graphs."""
-    whole = next(iter(models.values()))
+    whole, parts = next(iter(models.values())), list[Part]()
     if len(models) == 1:
         return whole
-    graph, parts = whole.graph, []
-    known = {_fingerprint(value): value for value in graph.initializers.values()}
+    known = {_fingerprint(value): value for value in whole.graph.initializers.values()}
     for file, model in models.items():
         if any(whole.opset_imports.setdefault(*pair) != pair[1] for pair in model.opset_imports.items()):
             raise ModelError(f"'{file}' has another opset than '{parts[0].file}'. Export them together.")
-        own, prefix = model.graph, "" if model is whole else _prefix(file, whole)
+        prefix = "" if model is whole else _prefix(file, whole)
         for each in _named(model):
             each.name = f"{prefix}{each.name}"
-        inputs, outputs, weights = [v for v in own.inputs if not v.is_initializer()], list(own.outputs), {}
-        if model is not whole:
-            nodes, initializers = list(own), dict(own.initializers)
-            own.inputs.clear(), own.outputs.clear(), own.initializers.clear(), own.remove(nodes)  # type: ignore[func-returns-value]
-            graph.inputs.extend(inputs), graph.extend(nodes), graph.outputs.extend(outputs)  # type: ignore[func-returns-value]
-            whole.functions.update(model.functions)
-            for name, value in initializers.items():
-                twin = known.setdefault(_fingerprint(value), value)
-                if (
-                    twin is not value
-                    and str(twin.name) not in weights
-                    and np.array_equal(*map(_contents, (twin, value)))
-                ):
-                    value.replace_all_uses_with(twin)
-                else:
-                    twin, value.name = value, f"{prefix.strip('/:').replace('/', '.')}.{name}"
-                    graph.register_initializer(value)
-                weights[str(twin.name)] = name
-        parts.append(Part(file, prefix, *([str(v.name) for v in ports] for ports in (inputs, outputs)), weights))
+        inputs = [str(value.name) for value in model.graph.inputs if not value.is_initializer()]
+        outputs = [str(value.name) for value in model.graph.outputs]
+        weights = {} if model is whole else _move(model.graph, whole.graph, prefix, known)
+        whole.functions.update(model.functions)
+        parts.append(Part(file, prefix, inputs, outputs, weights))
     whole.metadata_props[_KEY] = json.dumps(list(map(asdict, parts)))
     return whole
+
+
+def _move(part: onnx_ir.Graph, whole: onnx_ir.Graph, prefix: str, known: dict[object, onnx_ir.Value]) -> dict[str, str]:
+    """Returns the names that the part had for its weights. One that is `known` already is shared."""
+    nodes, outputs, initializers = list(part), list(part.outputs), dict(part.initializers)
+    inputs, weights = [value for value in part.inputs if not value.is_initializer()], {}
+    for members in (part.inputs, part.outputs, part.initializers):
+        members.clear()
+    part.remove(nodes)
+    whole.inputs.extend(inputs)
+    whole.extend(nodes)
+    whole.outputs.extend(outputs)
+    for name, value in initializers.items():
+        twin = known.setdefault(_fingerprint(value), value)
+        if twin is not value and twin.name not in weights and np.array_equal(_contents(twin), _contents(value)):
+            value.replace_all_uses_with(twin)
+        else:
+            twin, value.name = value, f"{prefix.strip('/:').replace('/', '.')}.{name}"
+            whole.register_initializer(value)
+        weights[str(twin.name)] = name
+    return weights
 
 
 def split(whole: onnx_ir.Model) -> dict[str, onnx_ir.Model]:

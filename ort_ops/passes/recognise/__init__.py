@@ -28,7 +28,7 @@ SWEEPS = [
     [norms.sum_before_norm, norms.norm_after_sum],
     [activations.gelu, activations.microsoft_gelu, activations.swish, activations.spelled_out, own_loss.cross_entropy],
     [attention.attention],
-    [linear.product, linear.bias, linear.flattened_rows, linear.stacked_product],
+    [linear.product, linear.bias, linear.sum_of_products, linear.flattened_rows, linear.stacked_product],
     [linear_joins.packed_projections, linear_joins.padded_logits, activations.relu, activations.softmax],
 ]
 

@@ -42,6 +42,21 @@ def bias(node: Node, linear: Node, b: Value) -> Results:
     return rebuilt(linear, bias=_as_bias(b))
 
 
+_PLAIN = ours.Linear(padding=0).where(lambda node: node.optional(3) is None)
+
+
+@pattern("a sum of products", _PLAIN.named("first") + _PLAIN.named("second"))
+def sum_of_products(node: Node, first: Node, second: Node) -> Results:
+    """As of a layer and its adapter. The deeper product takes the other as its addend, which its work then hides."""
+    shapes, depths = zip(
+        *((each.output.shape, (each.input(0).shape or [None])[-1]) for each in (first, second)), strict=True
+    )
+    if shapes[0] is None or shapes[0] != shapes[1] or not all(isinstance(depth, int) for depth in depths):
+        return None
+    is_private = all(only_reader(each.output) is node for each in (first, second))
+    return rebuilt(first, addend=second.output) if is_private and depths[0] >= depths[1] else None
+
+
 @pattern("Linear", lambda x: op.Reshape(ours.Linear(op["Reshape", "Flatten"](x).named("flatten")).named("linear")))
 def flattened_rows(node: Node, x: Value, flatten: Node, linear: Node) -> Results:
     """Rows are flattened for a Gemm, and restored after it."""
