@@ -67,10 +67,6 @@ def run(scratch: Path, backend: str) -> None:
         trainer = train(base, data, adapters, backend, EPOCHS)
         trainer.export(tuned)
         losses = np.array(trainer.history.step_losses)
-        print(
-            f"{precision}: from {losses[0]:.4f} to {losses[-1]:.4f}, at most {abs(losses - peer).max():.1e} from PEFT's."
-        )
-        print(
-            f"  Exact answers to the taught questions: {right_answers(base, False)}, then {right_answers(tuned, False)}."
-        )
-        print(f"  To other wordings: {right_answers(tuned, True)}.")
+        gap, before, after = abs(losses - peer).max(), right_answers(base, False), right_answers(tuned, False)
+        print(f"{precision}: from {losses[0]:.4f} to {losses[-1]:.4f}, at most {gap:.1e} from PEFT's.")
+        print(f"  Exact answers: {before} before, {after} after, and {right_answers(tuned, True)} to other wordings.")

@@ -86,6 +86,8 @@ def read(
             return npz.read(path, chosen, ignored), None
         if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
             return table.read(ParquetTable(path), inputs, chosen, ignored, known_columns)
+        if path.suffix.lower() in (".jsonl", ".ndjson") and start.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{"):
+            raise InputError("is JSON Lines, which is read as text for the losses next_token, dpo and contrastive.")
         landmarks = [*(name for names in chosen.values() for name in names), *inputs.entries]
         delimited = DelimitedTable(path, landmarks, file.decimal, file.comments, classes)
         return table.read(delimited, inputs, chosen, ignored, known_columns)

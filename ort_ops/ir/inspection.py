@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import TypeVar
 
+from ort_ops import collector
 from ort_ops.errors import InputError
 from ort_ops.ir import dims, dtypes
 from ort_ops.ir.graph import Graph
@@ -15,6 +16,7 @@ from ort_ops.ir.value import Node, Value
 _T = TypeVar("_T")
 
 
+@collector.paused()
 def run_passes(passes: Mapping[str, Callable[[_T], object]], subject: _T, g: Graph) -> None:
     """ORT_OPS_PRINT_AFTER lists passes, or is "all". ORT_OPS_VERIFY=1 runs the verifier."""
     printed = os.environ.get("ORT_OPS_PRINT_AFTER", "").split(",")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir
 
+from ort_ops import collector
 from ort_ops.builder import Builder
 from ort_ops.errors import ModelError, nearest
 from ort_ops.ir import Node, Symbol, Value, ValueCheck, dims
@@ -96,6 +97,7 @@ def _uses(model: onnx_ir.Model, domain: str) -> bool:
     return any(node.domain == domain for graph in graphs for node in graph.all_nodes())
 
 
+@collector.paused()
 def import_model(
     model: onnx_ir.Model,
     rewrite: Callable[[Node], Sequence[Value]] = lambda node: node.outputs,

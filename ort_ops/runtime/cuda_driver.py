@@ -111,9 +111,13 @@ class Memory:
 
     def write(self, offset: int, array: np.ndarray) -> None:
         array = np.array(array, order="C", copy=None)
+        self.start_writing(offset, array)
+        self._gpu.wait()
+
+    def start_writing(self, offset: int, array: np.ndarray) -> None:
+        """The driver has read the array by the time this returns, unless its memory is pinned."""
         self._gpu.enter()
         self._gpu.copy(self.address + offset, array.ctypes.data, array.nbytes)
-        self._gpu.wait()
 
     def read(self, offset: int, array: np.ndarray) -> np.ndarray:
         self._gpu.enter()

@@ -21,6 +21,7 @@ class HostState(State):
     def __init__(self, step: StepGraph, arrays: Feeds, placement: Placement) -> None:
         self._placement, self._frozen = placement, dict[str, np.ndarray]()
         model = self._sharing_frozen(step)
+        self._brief_has_run = False
         overwritten = model.in_place(arrays)
         self.layout = Layout(arrays, overwritten, model.loss_type)
         self.variants = Variants(model, overwritten, definitions.ON_THE_CPU)
@@ -49,17 +50,23 @@ class HostState(State):
             variant.binding = self._bind_step(session)
         for name, array in (*batch.items(), *sizes.items()):
             bind_array(variant.binding, name, array)
-        session.run_with_iobinding(variant.binding)
+        options = None
+        if self._brief_has_run:  # the next brief run then has the step's memory to work in
+            options, self._brief_has_run = ort.RunOptions(), False
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        session.run_with_iobinding(variant.binding, options)
         shadows = self._block[layout.shadows_start : layout.state_start]
         self._block[layout.state_start : layout.state_start + layout.shadow_bytes] = shadows
         return Outcome(layout.read_results(self._block))
 
-    def open(self, graph: StepGraph) -> Session:
-        placement = self._placement
-        return self._sharing_frozen(graph).open_evaluation(placement.options(), placement.providers)
+    def open(self, graph: StepGraph, is_brief: bool = False) -> Session:
+        options = self._placement.options()
+        options.enable_cpu_mem_arena = not is_brief
+        return self._sharing_frozen(graph).open_evaluation(options, self._placement.providers)
 
     def run(self, session: Session, feeds: Feeds, fetches: Sequence[str]) -> list[np.ndarray]:
         binding = self._bind_state(session)
+        self._brief_has_run |= not session.get_session_options().enable_cpu_mem_arena
         for name, array in feeds.items():
             bind_array(binding, name, array)
         for name in fetches:

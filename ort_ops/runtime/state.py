@@ -117,8 +117,8 @@ class State(ABC):
         """Start one step."""
 
     @abstractmethod
-    def open(self, graph: StepGraph) -> Session:
-        """A session for another graph that reads this state."""
+    def open(self, graph: StepGraph, is_brief: bool = False) -> Session:
+        """A session for another graph that reads this state. A brief one keeps no memory between its runs."""
 
     @abstractmethod
     def run(self, session: Session, feeds: Feeds, fetches: Sequence[str]) -> list[np.ndarray]:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir
 import onnxruntime as ort
 
+from ort_ops import collector
 from ort_ops.ir import INTERNAL_DOMAIN, dtypes, live_nodes
 from ort_ops.ir.inspection import run_passes
 from ort_ops.passes.schedule import in_place
@@ -79,6 +80,7 @@ class StepModel:
         }
         return in_place.overwritable(self.builder.nodes, pairs, list(self.outputs.values())) | {*names} - {*pairs}
 
+    @collector.paused()
     def open_step(self, options: ort.SessionOptions, providers: Sequence[Any]) -> Session:
         """A session of the graph as it now stands."""
         _keep_as_it_is(options)
@@ -87,6 +89,7 @@ class StepModel:
         nodes = in_place.merge_repeats(live_nodes(self.builder.nodes, self.outputs.values())[0])
         return self._start(self._graph.to_model(INTERNAL_DOMAIN, nodes), options, providers)
 
+    @collector.paused()
     def open_evaluation(self, options: ort.SessionOptions, providers: Sequence[Any]) -> Session:
         if self._graph.description.adaptation.get("language"):
             _keep_as_it_is(options)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ort_ops import collector
 from ort_ops.errors import InputError
 from ort_ops.ir import Graph, Value
 from ort_ops.ir.inspection import run_passes
@@ -23,7 +24,7 @@ from ort_ops.runtime.session import Session
 from ort_ops.runtime.step_model import StepModel
 
 LOG = logging.getLogger("ort_ops")
-_MOST_VARIANTS, _MOST_SHAPES = 16, 16
+_MOST_VARIANTS, _MOST_SHAPES = 16, 512
 
 
 @dataclass(eq=False)
@@ -129,6 +130,7 @@ class Variants:
         variant = self._specialise(shapes) if self.stored.model.placement.has_own_kernels else self.stored
         return variant, variant.feeds(shapes) or {}
 
+    @collector.paused()
     def _specialise(self, shapes: Shapes) -> Variant:
         if len(self.made) == _MOST_VARIANTS:
             return self._unspecialised(shapes, f"the model's work has depended on them in {_MOST_VARIANTS} ways")

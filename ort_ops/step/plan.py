@@ -210,6 +210,9 @@ def _warnings(plan: Plan, options: Options) -> Iterable[str]:
             "if they are meant to be shared."
         )
     trained = {entry.name for entry in plan.trained}
+    is_quantised = any(node.op_type == "MatMulNBits" for node in plan.model.graph)
+    if plan.adaptation.language and is_quantised and not plan.adapters and options.trainable is None:
+        yield f"Quantised matrices do not train, so only {some(sorted(trained), 2)} will. Pass lora='*' (--lora '*')."
     if options.tie is None:
         for twins in sharing.untied(_weights(plan)):
             if trained & {twins.kept, twins.copy}:

@@ -56,7 +56,7 @@ class BatchStatisticsCheck:
 
     def __init__(self, options: Options) -> None:
         self._options, self._identity = options, ""
-        self._live: Evaluation | None = None
+        self._sessions: list[Evaluation] = []  # with the batch's statistics, and with the running ones
         self._steps, self._is_over = -1, False
         self._losses: list[list[float]] = []
 
@@ -66,16 +66,17 @@ class BatchStatisticsCheck:
             return
         if self._steps in _TRIALS:
             self._losses = []
-        if self._live is None or self._identity != stepper.run.identity:
+        if not self._sessions or self._identity != stepper.run.identity:
             inference = Inference(stepper.run.model, stepper.run.adaptation, stepper.state.names)
-            self._live = stepper.open(inference.evaluation(self._options, live_norms=True))
+            graphs = inference.evaluation(self._options, live_norms=True), stepper.run.evaluation()
+            self._sessions = [stepper.open(graph, is_brief=True) for graph in graphs]
             self._identity = stepper.run.identity
         with suppress(InputError):  # the step will say what is wrong with this batch
-            means = [stepper.evaluate(each, feeds, with_outputs=False)[0] for each in (self._live, stepper.evaluation)]
+            means = [stepper.evaluate(each, feeds, with_outputs=False)[0] for each in self._sessions]
             self._losses.append([float(each.sum()) for each in means])
             self._judge(stepper, *np.mean(self._losses, 0))
         if self._is_over or self._steps == _TRIALS[-1] + _BATCHES_IN_A_TRIAL - 1:
-            self._live = None
+            self._sessions = []
 
     def _judge(self, stepper: Stepper, own: float, running: float) -> None:
         # Running statistics lag at first, so only later is it a fault that they do worse.

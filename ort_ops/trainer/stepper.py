@@ -125,9 +125,9 @@ class Stepper:
         """The offsets that split an input's rows as `pieces` gives them."""
         return self.inputs.ports[name].levels
 
-    def open(self, graph: StepGraph) -> Evaluation:
+    def open(self, graph: StepGraph, is_brief: bool = False) -> Evaluation:
         with self.lock:
-            return self.state.open(graph.linked(self.run.model)), graph.description
+            return self.state.open(graph.linked(self.run.model), is_brief), graph.description
 
     @property
     def steps(self) -> int:

@@ -46,7 +46,7 @@ class LogitBands {
   // A band is as small as leaves the products their speed.
   template <class T, class Device>
   Operands operands(const Device& call) const {
-    constexpr int64_t kAlignedColumns = 64, kLeastBandRows = 128, kHostBandBytes = 1 << 25, kGpuBandBytes = 1 << 29;
+    constexpr int64_t kAlignedColumns = 64, kLeastBandRows = 128, kHostBandBytes = 1 << 26, kGpuBandBytes = 1 << 29;
     const Tensor x = call.input(0), weight = call.input(1), labels = call.input(2), bias = call.input(3);
     x.require_rank(2);
     weight.require_rank(2);

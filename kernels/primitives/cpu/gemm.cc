@@ -96,6 +96,9 @@ void multiply_part(Range rows, Range columns, int64_t depth, const Factor<A>& le
 ProductSize task_size(ProductSize size, int column_unit, bool packs_left) {
   // In the time of one multiply-add: to fetch an element, to fetch and pack it, and to start a task.
   constexpr double kFetchCost = 8, kPackCost = 24, kTaskCost = 1 << 17;
+  // A left factor that is read in place has mostly just been written, and another core's cache may be far away.
+  constexpr double kShareCost = 100;
+  const double share_cost = packs_left ? 0 : kShareCost;
   const double left_cost = packs_left ? kPackCost : kFetchCost;
   static const int processors = std::clamp<int>(std::thread::hardware_concurrency(), 1, 64);
   ProductSize best = size;
@@ -103,7 +106,8 @@ ProductSize task_size(ProductSize size, int column_unit, bool packs_left) {
   for (int bands = 1; bands <= processors; ++bands) {
     const int64_t rows = ceil_div(size.rows, 2 * bands) * 2;
     const int64_t columns = ceil_div(size.columns, processors / bands * column_unit) * column_unit;
-    const double cost = double(rows) * (columns + left_cost * ceil_div(columns, kBlockColumns)) + kPackCost * columns;
+    const double cost =
+        double(rows) * (columns + share_cost + left_cost * ceil_div(columns, kBlockColumns)) + kPackCost * columns;
     if (cost < least_cost) best = {rows, columns, size.depth}, least_cost = cost;
   }
   const auto is_small = [&] { return double(best.rows) * best.columns * size.depth < kTaskCost; };

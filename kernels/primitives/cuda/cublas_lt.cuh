@@ -131,7 +131,7 @@ struct Plan {
   std::optional<Choice> choice;
 };
 
-inline Plan plan_for(const ProductForm& form, const Description& product, bool has_bias, uint32_t alignment) {
+inline Plan plan_for(const ProductForm& form, const void* bias, uint32_t alignment) {
   constexpr size_t kMostPlans = 4096;
   using Key = std::array<int64_t, 17>;
   static std::mutex mutex;
@@ -147,7 +147,7 @@ inline Plan plan_for(const ProductForm& form, const Description& product, bool h
                 form.out_stride,
                 int(form.type),
                 int(form.out_type),
-                has_bias,
+                bias != nullptr,
                 form.left_transposed,
                 form.right_transposed,
                 form.tf32,
@@ -160,26 +160,45 @@ inline Plan plan_for(const ProductForm& form, const Description& product, bool h
   return plans.get(key, [&] {
     void*& handle = handles[device];
     if (!handle) check(api().create(&handle));
-    return Plan{handle, choose(handle, product, alignment, workspace_for(form))};
+    return Plan{handle, choose(handle, Description(form, bias), alignment, workspace_for(form))};
   });
 }
 
-// Returns false, having done nothing, if cuBLASLt has no algorithm.
-inline bool try_to_multiply(Cuda& call, const ProductForm& form, const ProductData& data) {
+// The heuristic takes longer than a small step, and the number of a batch's rows may change with every batch. So one
+// choice serves an eighth of each doubling, along whichever axis no matrix is stored by.
+inline ProductForm typical_of(ProductForm form) {
+  constexpr int64_t kFewestRounded = 512, kStepsPerDoubling = 8;
+  int64_t* size = !form.left_transposed ? &form.rows : !form.right_transposed ? &form.depth : nullptr;
+  if (!size || form.count > 1 || *size < kFewestRounded || *size > INT32_MAX / 2) return form;
+  const int64_t step = (int64_t{1} << floor_log2(*size)) / kStepsPerDoubling;
+  *size = ceil_div(*size, step) * step;
+  return form;
+}
+
+// Returns the status.
+inline int multiply_as_planned(Cuda& call, const ProductForm& form, const ProductData& data, const Plan& plan) {
+  const auto& [handle, choice] = plan;
+  if (!choice) return kNotSupported;
   const Description product(form, data.bias);
-  const auto [handle, choice] = plan_for(form, product, data.bias, alignment_of(data));
-  if (!choice) return false;
   const float floats[] = {0, 1};
   const double doubles[] = {0, 1};
   const auto scale = [&](bool is_one) -> const void* {
     if (form.type == ElementType::kFloat64) return doubles + is_one;
     return floats + is_one;
   };
-  check(api().multiply(handle, product.operation.get(), scale(true), data.right, product.a.get(), data.left,
-                       product.b.get(), scale(data.addend), data.addend ? data.addend : data.out, product.out.get(),
-                       data.out, product.out.get(), choice->algorithm, call.scratch<char>(choice->workspace_bytes),
-                       choice->workspace_bytes, call.stream()));
-  return true;
+  return api().multiply(handle, product.operation.get(), scale(true), data.right, product.a.get(), data.left,
+                        product.b.get(), scale(data.addend), data.addend ? data.addend : data.out, product.out.get(),
+                        data.out, product.out.get(), choice->algorithm, call.scratch<char>(choice->workspace_bytes),
+                        choice->workspace_bytes, call.stream());
+}
+
+// Returns false, having done nothing, if cuBLASLt has no algorithm.
+inline bool try_to_multiply(Cuda& call, const ProductForm& form, const ProductData& data) {
+  const auto plan = [&](const ProductForm& chosen_for) { return plan_for(chosen_for, data.bias, alignment_of(data)); };
+  int status = multiply_as_planned(call, form, data, plan(typical_of(form)));
+  if (status != 0) status = multiply_as_planned(call, form, data, plan(form));
+  if (status != kNotSupported) check(status);
+  return status == 0;
 }
 
 }  // namespace ort_ops::cuda::lt

@@ -4,13 +4,13 @@ ONNX Runtime's own capture runs the model three times, serves only one thread an
 """
 
 import ctypes
-import gc
 import sys
 from collections.abc import Callable
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 import onnxruntime as ort
 
+from ort_ops import collector
 from ort_ops.runtime.cuda_driver import Gpu, call, created, library
 
 _THREAD_LOCAL = 1
@@ -100,9 +100,8 @@ def _make_repeatable(graph: c_void_p) -> None:
 class CudaGraph:
     def __init__(self, gpu: Gpu, run: Callable[[], None]) -> None:
         """Record what `run` puts on the stream. None of it is carried out yet."""
-        graph, failure, was_collecting = c_void_p(), None, gc.isenabled()
-        gc.disable()  # freeing another Trainer's memory now would spoil the recording
-        try:
+        graph, failure = c_void_p(), None
+        with collector.paused():  # freeing another Trainer's memory now would spoil the recording
             call("cuStreamBeginCapture_v2", gpu.stream, _THREAD_LOCAL)
             try:
                 run()
@@ -110,9 +109,6 @@ class CudaGraph:
                 failure = str(error)
             finally:
                 spoilt = library().cuStreamEndCapture(gpu.stream, byref(graph))
-        finally:
-            if was_collecting:
-                gc.enable()
         try:
             if failure is not None or spoilt:
                 _forget_last_error()

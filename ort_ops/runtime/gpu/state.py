@@ -58,6 +58,7 @@ class GpuState(State):
         self._transfers = Transfers(gpu, self.layout)
         self._replays: Replays | None = Replays()
         self._keeps_buffers: set[Variant] = set()
+        self._captured: set[Variant] = set()
         self._sizes: Memory | None = None  # for steps that are not replayed
         if not placement.has_own_kernels:
             self._session_of(self.variants.stored)
@@ -87,16 +88,18 @@ class GpuState(State):
         variant, sizes = (replay and replay.fitted) or self.variants.find(batch.feeds)
         session = self._session_of(variant)
         graph = None if replay is None or variant.obstacle else self._graph(replay, variant, sizes, batch)
+        # A variant that has been captured once is known to need nothing of the host after its run has returned.
+        waits = graph is None and (variant.obstacle is not None or variant not in self._captured)
         if graph is not None:
             graph.launch()
         else:
-            self._run_by_node(session, variant, sizes, batch)
+            self._run_by_node(session, variant, sizes, batch, waits)
         layout, base = self.layout, self._block.address
         self.gpu.copy(base + layout.state_start, base + layout.shadows_start, layout.shadow_bytes)
         outcome = self._transfers.fetch_results(self._block)
-        return outcome if graph is not None else Outcome(outcome.wait())
+        return Outcome(outcome.wait()) if waits else outcome
 
-    def open(self, graph: StepGraph) -> Session:
+    def open(self, graph: StepGraph, is_brief: bool = False) -> Session:
         with self._opening() as options:
             return self._sharing_frozen(graph).open_evaluation(options, self._providers)
 
@@ -145,17 +148,21 @@ class GpuState(State):
         LOG.info("Steps run without CUDA graphs: %s.", reason)
         variant.obstacle = reason
 
-    def _run_by_node(self, session: Session, variant: Variant, sizes: Feeds, batch: Batch) -> None:
+    def _run_by_node(self, session: Session, variant: Variant, sizes: Feeds, batch: Batch, waits: bool) -> None:
         # A kernel of ONNX Runtime may move a buffer of its own when it meets another shape.
         if self._replays is not None and variant in self._keeps_buffers:
             self._replays.drop_graphs()
         self._sizes = self._on_device(session, sizes, self._sizes)
         with self.gpu.turn:
-            # Binding copies an input that the host needs, and then has to be done for each step.
-            if variant.binding is None or not session.host_inputs.issubset({*batch.feeds, *sizes}):
-                variant.binding = self._bind_step(session)
-            self._bind_batch(session, variant.binding, batch, sizes, self._sizes)
-            session.run_with_iobinding(variant.binding)
+            binding = self._binding(session, variant, batch, sizes, self._sizes)
+            session.run_with_iobinding(binding, None if waits else _without_waiting())
+
+    def _binding(self, session: Session, variant: Variant, batch: Batch, sizes: Feeds, memory: Memory) -> ort.IOBinding:
+        # Binding copies an input that the host needs, and then has to be done for each step.
+        if variant.binding is None or not session.host_inputs.issubset({*batch.feeds, *sizes}):
+            variant.binding = self._bind_step(session)
+        self._bind_batch(session, variant.binding, batch, sizes, memory)
+        return variant.binding
 
     def _on_device(self, session: Session, sizes: Feeds, memory: Memory | None) -> Memory:
         """A block with those of these arrays that the device reads: `memory`, if that is large enough."""
@@ -165,7 +172,7 @@ class GpuState(State):
             block = np.zeros(size, np.uint8)
             for name, array in sizes.items():
                 slots[name].within(block)[...] = array
-            memory.write(0, block)
+            memory.start_writing(0, block)
         return memory
 
     def _graph(self, replay: Replay, variant: Variant, sizes: Feeds, batch: Batch) -> CudaGraph | None:
@@ -177,13 +184,12 @@ class GpuState(State):
             self._captured_with = conditions
         if replay.graph is None:
             replay.fitted = variant, sizes
-            options, replay.sizes = ort.RunOptions(), self._on_device(session, sizes, replay.sizes)
-            options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+            replay.sizes = self._on_device(session, sizes, replay.sizes)
             try:
                 with self.gpu.turn:
-                    binding = self._bind_step(session)
-                    self._bind_batch(session, binding, batch, sizes, replay.sizes)
-                    replay.graph = CudaGraph(self.gpu, partial(session.run_with_iobinding, binding, options))
+                    binding = self._binding(session, variant, batch, sizes, replay.sizes)
+                    replay.graph = CudaGraph(self.gpu, partial(session.run_with_iobinding, binding, _without_waiting()))
+                self._captured.add(variant)
             except NotCaptured as reason:
                 self._give_up_graphs(variant, str(reason))
         return replay.graph
@@ -218,6 +224,12 @@ class GpuState(State):
                     bind_array(binding, name, array)
                 else:
                     binding.bind_input(name, *slots[name].at(self._device, block.address))
+
+
+def _without_waiting() -> ort.RunOptions:
+    options = ort.RunOptions()
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    return options
 
 
 def _generator(gpu: Gpu) -> Generator | None:

@@ -12,7 +12,8 @@ import numpy as np
 from ort_ops.runtime.cuda_driver import Event, Gpu, Memory, PinnedMemory
 from ort_ops.runtime.state import Feeds, Layout, Outcome, Slot, lay_out
 
-_LANES = 3  # the host runs ahead by at most two steps
+# The host runs ahead by one step less than there are lanes. With many, the GPU stays busy while a new shape is planned.
+_LANES, _LANES_FOR_LARGE = 32, 3
 _LARGE = 1 << 17  # bytes from which a batch goes over its own stream
 _SHARE = 1 << 21  # bytes that are worth a thread to copy them
 _COPYING_THREADS = min(6, os.cpu_count() or 1)
@@ -59,7 +60,7 @@ class Batch:
 class Transfers:
     def __init__(self, gpu: Gpu, layout: Layout) -> None:
         self._gpu, self._layout = gpu, layout
-        self._lanes = deque(_Lane(gpu, layout.shadows_start) for _ in range(_LANES))
+        self._lanes = deque(_Lane(gpu, layout.shadows_start) for _ in range(_LANES_FOR_LARGE))
         self._uploaded, self._delivered = Event(gpu), Event(gpu)
         self._landing: Memory | None = None
         self._is_unused = False  # whether the latest upload has had no step
@@ -75,13 +76,18 @@ class Transfers:
 
     def upload(self, feeds: Feeds) -> Batch:
         """Copy the batch, so that the caller may change it, and start sending a large one."""
-        gpu, lane, batch = self._gpu, self._lanes[0], Batch(feeds, *lay_out(feeds))
+        gpu, batch = self._gpu, Batch(feeds, *lay_out(feeds))
         gpu.enter()
+        oldest = self._lanes[0].outcome
+        if oldest is not None and batch.size < _SHARE and len(self._lanes) < _LANES and not oldest.is_ready():
+            self._lanes.appendleft(_Lane(gpu, self._layout.shadows_start))
+        lane = self._lanes[0]
         if lane.outcome is not None:
             lane.outcome.wait()
         self._wait_for_unused_upload()
         if lane.batch is None or lane.batch.size < batch.size:
-            lane.batch = PinnedMemory(gpu, _with_room(batch.size, lane.batch))
+            # Freeing one waits for the GPU, so a small one gets all the room that it may come to need.
+            lane.batch = PinnedMemory(gpu, max(_with_room(batch.size, lane.batch), 2 * _LARGE))
         self._fill([(batch.slots[name].within(lane.batch.bytes), array) for name, array in feeds.items()])
         if batch.size >= _LARGE:
             if self._landing is None or self._landing.size < batch.size:

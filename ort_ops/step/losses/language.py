@@ -35,7 +35,7 @@ class _OfTokens(Loss):
     def _logits(self, objective: Objective, kind: Kind) -> tuple[Value, Target]:
         usual = "logits" if objective.default_output is None and "logits" in objective.program.outputs else None
         logits = objective.scores(self.output or usual)
-        if logits.shape is None or logits.rank != 3 or logits.shape[1] == 1:
+        if logits.shape is None or logits.rank != 3 or logits.shape[1] == 1 or "hidden_state" in str(logits.name):
             raise ModelError(
                 f"The loss needs logits [batch, length, vocabulary], but {logits.name!r} is {dims.show(logits.shape)}. "
                 "Export the model with its last layer, and for all positions."

@@ -184,6 +184,13 @@ def convolutions(source, size):
 
 def products(source, size):
     """Those of the libraries' tensor cores. The sizes are whole packs, but for the one that varies."""
+    plans = source("primitives/cuda/cublas_lt.cuh")
+    rounded = [
+        *near(plans.kFewestRounded),
+        plans.kFewestRounded * (plans.kStepsPerDoubling + 1) // plans.kStepsPerDoubling + 1,
+    ]
+    yield at(f.linear, rows=rounded, columns=[5, 64], depth=[24], tf32=1)
+    yield at(f.linear, "LinearGrad", rows=[24], columns=[5, 64], depth=rounded, tf32=1)
     bands = source("ops/linear/cross_entropy.h")
     yield at(f.linear_cross_entropy, rows=[3, 1030], classes=[*near(bands.kAlignedColumns), 5001])
     yield at(f.dequantise, rows=[3, 70], block_bytes=[1, 3, 16])

@@ -18,7 +18,7 @@ NO_THRESHOLDS = {
     "primitives/cuda/tf32x3/kernel.cuh": "kFactorAlignment",
     # Estimates of time, which choose among plans that the tables reach by other sizes.
     "ops/ctc/cpu.cc": "kCellCost",
-    "primitives/cpu/gemm.cc": "kFetchCost kPackCost",
+    "primitives/cpu/gemm.cc": "kFetchCost kPackCost kShareCost",
     "primitives/cuda/segment_rewrite.cuh": "kMostPolls",
     "primitives/cuda/tf32x3/schedule.cuh": "kElementsAClock kLaunchClocks kPartClocks kPieceClocks kTurnClocks",
     # Regions are no operator with a reference: tests/regions/test_kernels.py has sizes on both sides of these.
