@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import sys
 import threading
@@ -129,11 +130,20 @@ class Memory:
 class PinnedMemory:
     """A block on the host that the device can copy from and to while the host goes on."""
 
+    _whole: PinnedMemory | None = None  # that a part keeps alive
+
     def __init__(self, gpu: Gpu, size: int) -> None:
         handle = created("cuMemAllocHost_v2", c_size_t(max(size, 1)))
         self.address, self.size = int(handle.value or 0), size
         self.bytes = np.ctypeslib.as_array((c_uint8 * size).from_address(self.address))
         gpu.release_with(self, lambda: library().cuMemFreeHost(handle))
+
+    def part(self, offset: int, size: int) -> PinnedMemory:
+        """Pinning takes a millisecond, however small the block."""
+        part = copy.copy(self)
+        part.address, part.size, part.bytes = self.address + offset, size, self.bytes[offset : offset + size]
+        part._whole = self
+        return part
 
 
 class Event:

@@ -91,7 +91,7 @@ class StepModel:
 
     @collector.paused()
     def open_evaluation(self, options: ort.SessionOptions, providers: Sequence[Any]) -> Session:
-        if self._graph.description.adaptation.get("language"):
+        if self._graph.description.is_fused:
             _keep_as_it_is(options)
         return self._start(self._graph.to_model(), options, providers)
 

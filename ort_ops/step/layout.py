@@ -44,6 +44,7 @@ class Description:
     batch_obstacle: str | None = None  # why the batch is fixed at one row
     packing: Packing | None = None
     longest: int | None = None  # of a language model's texts
+    is_fused: bool = False  # whether a graph for inference has been through the step's passes
 
     def to_metadata(self) -> dict[str, str]:
         return {_VERSION_KEY: str(FORMAT_VERSION), _DESCRIPTION_KEY: json.dumps(asdict(self), default=int)}

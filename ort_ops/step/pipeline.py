@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir
@@ -87,15 +87,18 @@ class Inference:
     adaptation: Adaptation
     state: Collection[str]
     adapters: Sequence[Adapter] = ()
+    is_as_in_the_step: bool = False  # with its operators and precision, and so with the plans that its kernels make
 
     def evaluation(self, options: Options, live_norms: bool = False) -> StepGraph:
         """The loss. `live_norms` leaves BatchNormalization as the step has it."""
         draft = self._draft(options, {"loss": forward.add_loss, "roots": forward.keep_for_evaluation}, live_norms)
-        return _with_status(draft, draft.objective.targets)
+        return self._with_status(draft, draft.objective.targets)
 
     def prediction(self, averaged: bool = True) -> StepGraph:
         """The model's own outputs, as `output/<name>`. `averaged` takes the weights' moving average, if any."""
-        return _with_status(self._draft(Options(None), {"roots": forward.keep_for_prediction}, False, averaged), [])
+        return self._with_status(
+            self._draft(Options(None), {"roots": forward.keep_for_prediction}, False, averaged), []
+        )
 
     def _draft(self, options: Options, ending: Pipeline, live_norms: bool, averaged: bool = True) -> Draft:
         adaptation = self.adaptation
@@ -113,8 +116,7 @@ class Inference:
             "inference-mode": lambda draft: forward.enter_inference_mode(draft, self.state if live_norms else ()),
             **ending,
             "weights": share_weights,
-            # A language model runs as in the step, and so shares its frozen weights in the form that they have there.
-            **{name: STEP_PASSES[name] for name in (_AS_IN_THE_STEP if adaptation.language else ["cse"])},
+            **{name: STEP_PASSES[name] for name in (_AS_IN_THE_STEP if self._is_fused else ["cse"])},
             "variadic": lambda draft: split_variadic(g),
         }
         with warnings.catch_warnings():
@@ -122,10 +124,13 @@ class Inference:
             run_passes(passes, draft, g)
         return draft
 
+    @property
+    def _is_fused(self) -> bool:
+        """A language model always is, and so shares its frozen weights in the form that they have in the step."""
+        return self.is_as_in_the_step or self.adaptation.language is not None
 
-def _with_status(draft: Draft, targets: list[Target]) -> StepGraph:
-    description = Description(
-        *draft.settle_batch(), targets, [], [c.message for c in draft.checks], adaptation=asdict(draft.plan.adaptation)
-    )
-    outputs = {"status": status.combine(draft.g, draft.checks), **draft.outputs}
-    return StepGraph.of(draft.plan.program, outputs, description)
+    def _with_status(self, draft: Draft, targets: list[Target]) -> StepGraph:
+        messages = [check.message for check in draft.checks]
+        description = Description(*draft.settle_batch(), targets, [], messages, is_fused=self._is_fused)
+        outputs = {"status": status.combine(draft.g, draft.checks), **draft.outputs}
+        return StepGraph.of(draft.plan.program, outputs, description)

@@ -67,8 +67,9 @@ class BatchStatisticsCheck:
         if self._steps in _TRIALS:
             self._losses = []
         if not self._sessions or self._identity != stepper.run.identity:
-            inference = Inference(stepper.run.model, stepper.run.adaptation, stepper.state.names)
-            graphs = inference.evaluation(self._options, live_norms=True), stepper.run.evaluation()
+            run, is_native = stepper.run, stepper.backend == "cuda"  # where each new kind of convolution costs a search
+            inference = Inference(run.model, run.adaptation, stepper.state.names, run.adapters, is_native)
+            graphs = (inference.evaluation(self._options, live_norms) for live_norms in (True, False))
             self._sessions = [stepper.open(graph, is_brief=True) for graph in graphs]
             self._identity = stepper.run.identity
         with suppress(InputError):  # the step will say what is wrong with this batch

@@ -15,6 +15,7 @@ from ort_ops.runtime.state import Feeds, Layout, Outcome, Slot, lay_out
 # The host runs ahead by one step less than there are lanes. With many, the GPU stays busy while a new shape is planned.
 _LANES, _LANES_FOR_LARGE = 32, 3
 _LARGE = 1 << 17  # bytes from which a batch goes over its own stream
+_ROOM = 1 << 18  # bytes of a batch that each lane starts with
 _SHARE = 1 << 21  # bytes that are worth a thread to copy them
 _COPYING_THREADS = min(6, os.cpu_count() or 1)
 
@@ -22,10 +23,13 @@ _COPYING_THREADS = min(6, os.cpu_count() or 1)
 class _Lane:
     """What one step in flight needs."""
 
-    def __init__(self, gpu: Gpu, result_bytes: int) -> None:
-        self.batch: PinnedMemory | None = None
-        self.results, self.finished = PinnedMemory(gpu, result_bytes), Event(gpu)
+    def __init__(self, gpu: Gpu, batch: PinnedMemory, results: PinnedMemory) -> None:
+        self.batch, self.results, self.finished = batch, results, Event(gpu)
         self.outcome: Outcome | None = None
+
+    def wait(self) -> None:
+        if self.outcome is not None:
+            self.outcome.wait()
 
 
 class _Pending(Outcome):
@@ -60,7 +64,12 @@ class Batch:
 class Transfers:
     def __init__(self, gpu: Gpu, layout: Layout) -> None:
         self._gpu, self._layout = gpu, layout
-        self._lanes = deque(_Lane(gpu, layout.shadows_start) for _ in range(_LANES_FOR_LARGE))
+        size = _ROOM + layout.shadows_start
+        block = PinnedMemory(gpu, _LANES * size)
+        self._lanes = deque(
+            _Lane(gpu, block.part(start, _ROOM), block.part(start + _ROOM, layout.shadows_start))
+            for start in range(0, block.size, size)
+        )
         self._uploaded, self._delivered = Event(gpu), Event(gpu)
         self._landing: Memory | None = None
         self._is_unused = False  # whether the latest upload has had no step
@@ -78,16 +87,12 @@ class Transfers:
         """Copy the batch, so that the caller may change it, and start sending a large one."""
         gpu, batch = self._gpu, Batch(feeds, *lay_out(feeds))
         gpu.enter()
-        oldest = self._lanes[0].outcome
-        if oldest is not None and batch.size < _SHARE and len(self._lanes) < _LANES and not oldest.is_ready():
-            self._lanes.appendleft(_Lane(gpu, self._layout.shadows_start))
-        lane = self._lanes[0]
-        if lane.outcome is not None:
-            lane.outcome.wait()
         self._wait_for_unused_upload()
-        if lane.batch is None or lane.batch.size < batch.size:
-            # Freeing one waits for the GPU, so a small one gets all the room that it may come to need.
-            lane.batch = PinnedMemory(gpu, max(_with_room(batch.size, lane.batch), 2 * _LARGE))
+        while batch.size > _ROOM and len(self._lanes) > _LANES_FOR_LARGE:  # each would need pinned memory of its own
+            self._lanes.popleft().wait()
+        (lane := self._lanes[0]).wait()
+        if lane.batch.size < batch.size:
+            lane.batch = PinnedMemory(gpu, _with_room(batch.size, lane.batch if lane.batch.size > _ROOM else None))
         self._fill([(batch.slots[name].within(lane.batch.bytes), array) for name, array in feeds.items()])
         if batch.size >= _LARGE:
             if self._landing is None or self._landing.size < batch.size:
