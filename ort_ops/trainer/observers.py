@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -72,7 +73,8 @@ class BatchStatisticsCheck:
             graphs = (inference.evaluation(self._options, live_norms) for live_norms in (True, False))
             self._sessions = [stepper.open(graph, is_brief=True) for graph in graphs]
             self._identity = stepper.run.identity
-        with suppress(InputError):  # the step will say what is wrong with this batch
+        with suppress(InputError), ThreadPoolExecutor(1) as helper:  # the step will say what is wrong with this batch
+            helper.submit(stepper.state.variants.find, feeds)  # the step's kernels are made while these sessions run
             means = [stepper.evaluate(each, feeds, with_outputs=False)[0] for each in self._sessions]
             self._losses.append([float(each.sum()) for each in means])
             self._judge(stepper, *np.mean(self._losses, 0))

@@ -168,7 +168,7 @@ std::shared_ptr<Plan> make_plan(void* handle, const Problem& problem) {
   Descriptor operation = problem.operation(), graph(Kind::kGraph);
   if (!operation.finalize()) return nullptr;
   if (!graph.set(kGraphOperations, operation).set(kGraphHandle, Type::kHandle, handle).finalize()) return nullptr;
-  for (const HeuristicsMode mode : {kThorough, kQuick, kFallback}) {
+  for (const HeuristicsMode mode : {kQuick, kThorough, kFallback}) {
     for (const Descriptor& configuration : suggestions(graph, mode)) {
       if (!problem.accepts(configuration)) continue;
       Plan plan{Descriptor(Kind::kPlan), 0};
