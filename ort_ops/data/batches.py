@@ -56,6 +56,14 @@ def converted(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     return result
 
 
+class Fed(dict[str, np.ndarray]):
+    """A batch in the step's own form, whose rows need not be its examples. A process without any borrows another's."""
+
+    def __init__(self, feeds: Mapping[str, np.ndarray], examples: int) -> None:
+        super().__init__(feeds)
+        self.examples = examples
+
+
 class Inputs:
     """The inputs that a batch feeds."""
 
@@ -224,6 +232,8 @@ def _fitted(array: np.ndarray, port: Port, batch_obstacle: str | None) -> np.nda
 
 def row_count(feeds: Mapping[str, np.ndarray]) -> int:
     """How many examples a batch holds. Those of a ragged input are its outermost sequences."""
+    if isinstance(feeds, Fed):
+        return feeds.examples
     sizes = (len(feeds.get(names.of_level(name, 0), ())) - 1 for name in feeds)
     if (sequences := next((size for size in sizes if size > 0), None)) is not None:
         return sequences

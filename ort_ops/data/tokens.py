@@ -10,7 +10,7 @@ import numpy as np
 
 from ort_ops import limits
 from ort_ops.data import packing, uneven
-from ort_ops.data.batches import Inputs, as_array, converted
+from ort_ops.data.batches import Fed, Inputs, as_array, converted
 from ort_ops.data.ports import ports_of
 from ort_ops.data.spool import DiskArray
 from ort_ops.errors import InputError, ModelError, some
@@ -31,10 +31,6 @@ from ort_ops.target import (
 
 _INT64 = np.dtype(np.int64)
 _NOTHING_COUNTS = f"No token of the data would count. Check that {TARGET!r} is not all {PADDING}, nor the mask all 0."
-
-
-class _Fed(dict[str, np.ndarray]):
-    """A batch in the step's own form. A process without rows borrows another's."""
 
 
 def _whole(given: Any) -> Any:
@@ -143,7 +139,7 @@ class Tokens(Inputs):
             raise InputError(_NOTHING_COUNTS)
 
     def feeds(self, batch: Any, class_names: Sequence[str] | None) -> dict[str, np.ndarray]:
-        if isinstance(batch, _Fed):
+        if isinstance(batch, Fed):
             return batch
         texts, labels = (each.reshape(-1) for each in self.by_name(batch).values())
         if not len(texts):
@@ -154,7 +150,8 @@ class Tokens(Inputs):
         if SIGNS in self._fed:
             feeds[SIGNS] = np.zeros((len(texts) // 2, len(feeds[SCORED])), np.float32)
             feeds[SIGNS][owners // 2, np.arange(len(owners))] = 1 - 2 * (owners % 2)
-        return _Fed({name: feeds[name].astype(port.dtype, copy=False) for name, port in self._fed.items()})
+        typed = {name: feeds[name].astype(port.dtype, copy=False) for name, port in self._fed.items()}
+        return Fed(typed, len(texts) // self.group_size)
 
 
 class SourceAndTarget(Inputs):
@@ -186,7 +183,7 @@ class SourceAndTarget(Inputs):
             raise InputError(_NOTHING_COUNTS)
 
     def feeds(self, batch: Any, class_names: Sequence[str] | None) -> dict[str, np.ndarray]:
-        if isinstance(batch, _Fed):
+        if isinstance(batch, Fed):
             return batch
         feeds = super().feeds(batch, class_names)
         labels, port = feeds[TARGET], self._fed[DECODER_PREFIX + TOKENS]
@@ -203,7 +200,7 @@ class SourceAndTarget(Inputs):
         places = np.flatnonzero(labels != PADDING)
         feeds |= {port.name: earlier.astype(port.dtype), POSITIONS: np.indices(labels.shape, np.int64)[1]}
         feeds |= packing.scored(places, labels.flat[places], self._rounds)
-        return _Fed(feeds) if len(labels) else {name: array[:0] for name, array in feeds.items()}
+        return Fed(feeds, len(labels)) if len(labels) else {name: array[:0] for name, array in feeds.items()}
 
 
 class Groups(Inputs):
@@ -233,9 +230,9 @@ class Groups(Inputs):
         return self.by_name(given)
 
     def feeds(self, batch: Any, class_names: Sequence[str] | None) -> dict[str, np.ndarray]:
-        if isinstance(batch, _Fed):
+        if isinstance(batch, Fed):
             return batch
         arrays = self.by_name(batch)
         count, size = next(iter(arrays.values())).shape[:2]
         flat = {name: array.reshape(count * size, *array.shape[2:]) for name, array in arrays.items()}
-        return _Fed(self._flat.feeds(flat, None) | {GROUPS: np.arange(count * size).reshape(count, size)})
+        return Fed(self._flat.feeds(flat, None) | {GROUPS: np.arange(count * size).reshape(count, size)}, count)

@@ -265,8 +265,8 @@ def train_on_ever_changing_row_counts(mark, backend):
         open_session(*arguments, **keywords)
 
     counts = random.permutation(np.arange(100, 600))
-    # cuBLASLt remembers its last 8192 products, so on CUDA the warm-up has to bring more than that.
-    warm_up = [*range(4000 if backend == "cuda" else 600, 599, -1), *counts[:100]]
+    # The warm-up fills what is remembered: the sizes for 512 shapes, and in cuBLASLt 8192 products.
+    warm_up = [*range(4000 if backend == "cuda" else 1050, 599, -1), *counts[:100]]
     with mock.patch.object(ort.InferenceSession, "__init__", counted):
         for row_counts in (warm_up, *np.split(counts[100:], 5)):
             for rows in row_counts:
