@@ -127,6 +127,6 @@ def test_library_stands_alone(backend):
     exported = subprocess.check_output(["nm", "--dynamic", "--defined-only", path], text=True)
     names = [line.split()[-1] for line in exported.splitlines()]
     others = [name for name in names if backend == "cpu" or not name.startswith("OrtOpsPool")]
-    assert others == ["OrtOpsDefineRegion", "OrtOpsSetBucketKeeper", "RegisterCustomOps"]
+    assert others == ["OrtOpsDefineRegion", "OrtOpsSetBucketKeeper", "OrtOpsStreamingCopy", "RegisterCustomOps"]
     needed = re.findall(r"NEEDED.*\[(.*)\]", subprocess.check_output(["readelf", "--dynamic", path], text=True))
     assert not [name for name in needed if re.search("python|onnxruntime|cuda", name)]

@@ -168,6 +168,7 @@ std::shared_ptr<Plan> make_plan(void* handle, const Problem& problem) {
   Descriptor operation = problem.operation(), graph(Kind::kGraph);
   if (!operation.finalize()) return nullptr;
   if (!graph.set(kGraphOperations, operation).set(kGraphHandle, Type::kHandle, handle).finalize()) return nullptr;
+  // The thorough heuristics take 20 ms for each problem, and their engines are no faster.
   for (const HeuristicsMode mode : {kQuick, kThorough, kFallback}) {
     for (const Descriptor& configuration : suggestions(graph, mode)) {
       if (!problem.accepts(configuration)) continue;

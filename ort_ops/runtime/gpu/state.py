@@ -55,7 +55,7 @@ class GpuState(State):
         self.others: Hashable = None  # the shapes of the other processes' batches
         for name, array in arrays.items():
             self.write(name, array)
-        self._transfers = Transfers(gpu, self.layout)
+        self._transfers = Transfers(gpu, self.layout, placement.backend)
         self._replays: Replays | None = Replays()
         self._keeps_buffers: set[Variant] = set()
         self._captured: set[Variant] = set()

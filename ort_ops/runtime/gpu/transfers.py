@@ -1,23 +1,18 @@
 """Moves batches to the GPU, and losses back, while it works on the step before."""
 
-import os
 from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from ort_ops.runtime.cuda_driver import Event, Gpu, Memory, PinnedMemory
+from ort_ops.runtime.gpu.staging import Staging
 from ort_ops.runtime.state import Feeds, Layout, Outcome, Slot, lay_out
 
 # The host runs ahead by one step less than there are lanes. With many, the GPU stays busy while a new shape is planned.
 _LANES, _LANES_FOR_LARGE = 32, 3
 _LARGE = 1 << 17  # bytes from which a batch goes over its own stream
 _ROOM = 1 << 18  # bytes of a batch that each lane starts with
-_SHARE = 1 << 21  # bytes that are worth a thread to copy them
-_COPYING_THREADS = min(6, os.cpu_count() or 1)
 
 
 class _Lane:
@@ -62,8 +57,8 @@ class Batch:
 
 
 class Transfers:
-    def __init__(self, gpu: Gpu, layout: Layout) -> None:
-        self._gpu, self._layout = gpu, layout
+    def __init__(self, gpu: Gpu, layout: Layout, backend: str) -> None:
+        self._gpu, self._layout, self._staging = gpu, layout, Staging(backend)
         size = _ROOM + layout.shadows_start
         block = PinnedMemory(gpu, _LANES * size)
         self._lanes = deque(
@@ -79,10 +74,6 @@ class Transfers:
     def size(self) -> int:
         return self.inputs.size + (self._landing.size if self._landing else 0)
 
-    @cached_property
-    def _threads(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(_COPYING_THREADS, "ort-ops-upload")
-
     def upload(self, feeds: Feeds) -> Batch:
         """Copy the batch, so that the caller may change it, and start sending a large one."""
         gpu, batch = self._gpu, Batch(feeds, *lay_out(feeds))
@@ -93,7 +84,7 @@ class Transfers:
         (lane := self._lanes[0]).wait()
         if lane.batch.size < batch.size:
             lane.batch = PinnedMemory(gpu, _with_room(batch.size, lane.batch if lane.batch.size > _ROOM else None))
-        self._fill([(batch.slots[name].within(lane.batch.bytes), array) for name, array in feeds.items()])
+        self._staging.fill(lane.batch.bytes[: batch.size], batch.slots, feeds)
         if batch.size >= _LARGE:
             if self._landing is None or self._landing.size < batch.size:
                 self._landing = Memory(gpu, _with_room(batch.size, self._landing))
@@ -108,20 +99,6 @@ class Transfers:
         if self._is_unused:
             self._uploaded.wait()
             self._gpu.wait()
-
-    def _fill(self, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        """Waking a thread takes long, so each is woken once, for its share of every array."""
-        count = min(sum(array.nbytes for _, array in pairs) // _SHARE, _COPYING_THREADS) or 1
-
-        def copy(share: int) -> None:
-            for target, array in pairs:
-                part = slice(array.size * share // count, array.size * (share + 1) // count)
-                target.reshape(-1)[part] = array.reshape(-1)[part]
-
-        others = [self._threads.submit(copy, share) for share in range(1, count)]
-        copy(0)
-        for each in others:
-            each.result()
 
     def deliver(self, batch: Batch) -> None:
         """Put the latest upload into `inputs`, once the steps before have read theirs."""
