@@ -1,4 +1,4 @@
-"""Files of format 1, as the first release wrote them. Users hold such files: never write these again."""
+"""Files of format 1, as earlier releases wrote them. Users hold such files: never write these again."""
 
 import shutil
 from pathlib import Path
@@ -40,3 +40,10 @@ def test_a_checkpoint_with_fused_operators_resumes(backend):
     batch = {name: recorded[name] for name in ("x", "target")}
     assert trainer.steps == 3
     np.testing.assert_allclose([float(trainer.step(batch)) for _ in range(5)], recorded["losses"], rtol=1e-2)
+
+
+def test_adapters_on_four_bit_weights_resume_and_export(backend):
+    recorded, trainer = np.load(FILES / "quantised_expected.npz"), load(FILES / "quantised_checkpoint", backend)
+    batch = {name: recorded[name] for name in ("x", "target")}
+    np.testing.assert_allclose([float(trainer.step(batch)) for _ in range(3)], recorded["losses"], rtol=1e-4)
+    np.testing.assert_allclose(predict(trainer.export(), x=recorded["x"]), recorded["logits"], atol=1e-4)
