@@ -4,7 +4,6 @@ NO_THRESHOLDS = {
     # Prefetching, alignment and the layout of registers or shared memory, which are the same at every size.
     "ops/attention/launch.cuh": "kMostSharedBytes",
     "ops/attention/tiling.cuh": "kPerChunk",
-    "plugin/streaming_copy.cc": "kLine",
     "primitives/cpu/chunks.h": "kLine kPrefetchDistance",
     "primitives/cpu/gemm_packing.h": "kLine kRowsAhead",
     "primitives/cpu/gemm_tiles.h": "kAheadBytes",
