@@ -10,7 +10,7 @@ from tests.random_graphs.cases import draw
 from tests.random_graphs.comparison import judge
 from tests.regions.emulation import emulated_gpu
 
-# Each commit takes other seeds from the range that has been run whole, so that a failure is the commit's own.
+# Each commit takes other seeds from a range that has once been run whole, so that a failure is a regression.
 CHECKED, GROUPS, IN_A_GROUP = 74_000, 30, 10
 FIRST = ROTATION % (CHECKED // (GROUPS * IN_A_GROUP)) * GROUPS * IN_A_GROUP
 

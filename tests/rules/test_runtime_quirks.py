@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
 import ort_ops
@@ -34,6 +35,23 @@ def test_a_float16_extreme_of_a_computed_value_has_its_gradient(extreme, wins):
     p = w.astype(np.float64) * k
     found = run(ort_ops.grad(model, wrt="w"), {"w": w, "k": k, "x": x})["w_grad"]
     assert_close(found, wins(p, x) * k, 5e-3)
+
+
+@pytest.mark.parametrize("axes", [(2,), (0,), (0, 2)], ids=str)
+@pytest.mark.parametrize(("op_type", "extreme"), [("ReduceMax", np.max), ("ReduceMin", np.min)])
+def test_a_float16_extreme_of_a_product_trains(op_type, extreme, axes):
+    """The same in a step, where the readers are regions."""
+    model = parse(f"""g(float16[n, 1, 4] x) => (float16[a, 2, b] y) {{
+        axes = Constant<value_ints = {list(axes)}>()
+        p = MatMul(w, x)
+        y = {op_type}(p, axes)
+    }}""")
+    w, x = np.array([[0.68], [0.72]], np.float16), RANDOM.uniform(1, 2, (50, 1, 4)).astype(np.float16)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+    winners = extreme(x.astype(np.float64), axes, keepdims=True).repeat(2, 1)
+    one = ort_ops.Trainer(model, "cpu", loss=lambda y, target: y * target, optimizer=ort_ops.optim.SGD(1))
+    one.step({"x": x, "target": np.full(winners.shape, 0.5, np.float16)})
+    assert_close(w - one.weights()["w"], np.full(w.shape, winners.mean() / 4), 5e-3)
 
 
 def test_the_graph_optimisers_survive_a_float16_convolution_of_one_channel(tmp_path):

@@ -2,6 +2,7 @@
 
 #include "ops/region/tiles.h"
 #include "plugin/registry.h"
+#include "primitives/cpu/chunks.h"
 
 namespace ort_ops::region {
 namespace {
@@ -33,6 +34,21 @@ Cut choose_cut(const Plan& plan) {
   return cut;
 }
 
+// ONNX Runtime may leave a float16 value unrounded for one region and round it for the next. Unless all see the same
+// numbers, a maximum that one has found equals no entry in another.
+void round_widened_inputs(Cpu& call, const Definition& definition, Bound& bound) {
+  for (size_t number = 0; number < definition.inputs.size(); ++number) {
+    Buffer& buffer = bound.buffers[number];
+    if (buffer.type == definition.inputs[number].type) continue;
+    const float* widened = static_cast<const float*>(buffer.data);
+    Float16* rounded = call.scratch<Float16>(buffer.count);
+    call.parallel_for(buffer.count, 1, [&](int64_t begin, int64_t end) {
+      cpu::write(widened + begin, end - begin, rounded + begin, /*streaming=*/false);
+    });
+    buffer = {rounded, ElementType::kFloat16, buffer.count};
+  }
+}
+
 void interpret(Cpu& call, const Program& program, const Bound& bound) {
   const Plan plan(program, bound);
   const Cut cut = choose_cut(plan);
@@ -59,6 +75,7 @@ void interpret(Cpu& call, const Program& program, const Bound& bound) {
 }  // namespace
 
 void run_region(Cpu& call, const Definition& definition, Bound& bound) {
+  round_widened_inputs(call, definition, bound);
   if (definition.launches.empty()) return interpret(call, definition.program, bound);
   // CUDA's source, compiled for the host: so it is tested on machines without a GPU.
   bound.each_launch(definition, [](const Launch& launch, int64_t blocks, void** parameters) {
