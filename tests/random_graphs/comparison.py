@@ -87,6 +87,16 @@ class _Disturbed(TorchDispatchMode):
         return result
 
 
+class _Rounded(_Disturbed):
+    """Rounds the operands to bfloat16. Where many are alike, their errors add up as random ones do not."""
+
+    def __init__(self):
+        super().__init__(size=0, seed=0)
+
+    def _moved(self, value):
+        return value.bfloat16().double() if isinstance(value, torch.Tensor) and value.dtype == torch.float64 else value
+
+
 def _in_float64(case, disturbance=contextlib.nullcontext()):  # noqa: B008
     """The loss and each gradient."""
     values = {leaf: leaf.value.clone().requires_grad_() for leaf in case.trained}
@@ -104,6 +114,8 @@ def _in_float64(case, disturbance=contextlib.nullcontext()):  # noqa: B008
 def _allowed(case, exact, rounding, pairs):
     size, share = _ROUNDING[rounding]
     runs = [_in_float64(case, _Disturbed(sign * size, seed)) for seed in range(pairs) for sign in (1, -1)]
+    if rounding == "bfloat16" and pairs > 1:
+        runs.append(_in_float64(case, _Rounded()))
     allowed = {}
     for name, value in exact.items():
         spread = np.max([abs(each[name] - value) for each in runs], 0)
