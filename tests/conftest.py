@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # must be set before ONNX Runtime starts
@@ -12,6 +13,12 @@ from tests.support import RANDOM, ROTATION
 
 def pytest_report_header():
     return f"ORT_OPS_ROTATION={ROTATION} repeats this choice of samples"
+
+
+def pytest_collection_finish():
+    """The modules and the test items stay to the end, so the garbage collector need not search them."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _working(name):
